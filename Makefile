@@ -1,0 +1,45 @@
+# Every target sets up what it needs in .venv, given Rust, Python 3.11 or later, and make.
+PYTHON ?= python3
+BIN := .venv/bin
+EXTENSION := python/shardwright/_core.abi3.so
+RUST_SOURCES := Cargo.toml Cargo.lock $(shell find crates -name '*.rs' -o -name Cargo.toml)
+
+export VIRTUAL_ENV := $(CURDIR)/.venv
+export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
+# uv trusts the certificates that the system does, as pip and cargo do behind a proxy.
+export UV_SYSTEM_CERTS := 1
+
+.PHONY: build demo test lint format
+
+build: $(EXTENSION)
+
+demo: build
+	$(BIN)/shardwright demo
+
+test: lint
+	cargo test --locked --package shardwright
+	$(BIN)/pytest
+
+lint: build
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+format: .venv/ready
+	cargo fmt --all
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --requirements pyproject.toml --group dev
+	touch $@
+
+$(EXTENSION): .venv/ready $(RUST_SOURCES)
+	PATH="$(VIRTUAL_ENV)/bin:$$PATH" maturin develop --release --locked --uv
+	touch $@
+
+-include benchmarks/bench.mk
