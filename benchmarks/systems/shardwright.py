@@ -1,0 +1,74 @@
+"""Shardwright, through its public API."""
+
+from functools import partial
+
+import shardwright as sw
+import torch
+from torch import Tensor, nn
+
+from benchmarks.subject import Step, Subject, Tile
+from benchmarks.systems.click_model import ClickModel, forward_and_backward
+from benchmarks.workload import EPS, LEARNING_RATE, Batch, Plan, Traffic
+
+
+class Shardwright(Subject):
+    def build(self) -> None:
+        setup, module = self.setup, self._collection()
+        options = {"lr": LEARNING_RATE[setup.optimizer]}
+        if setup.optimizer == "sgd":
+            sw.apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), options)
+        else:
+            options["eps"] = EPS
+            sw.apply_optimizer_in_backward(sw.RowWiseAdagrad, module.parameters(), options)
+        module = ClickModel(module, setup) if setup.work == "step" else nn.Sequential(module)
+        self.model = sw.DistributedModelParallel(module, plan=setup.plan and _layouts(setup.plan))
+        if isinstance(module, ClickModel):
+            self.dense = module.dense_optimizer()
+
+    def _collection(self) -> nn.Module:
+        shapes = [(table.rows, table.width, table.name) for table in self.setup.tables]
+        if self.setup.work == "sequence":
+            return sw.EmbeddingCollection([sw.EmbeddingConfig(*s) for s in shapes], device="meta")
+        return sw.EmbeddingBagCollection([sw.EmbeddingBagConfig(*s) for s in shapes], device="meta")
+
+    def tiles(self, table: str) -> list[Tile]:
+        return [Tile(t.rows, t.columns, t.weight) for t in self.model.local_tiles(table)]
+
+    def prepare(self, batch: Batch, traffic: Traffic) -> Step:
+        names, work = self.setup.names, self.setup.work
+        features = sw.KeyedJaggedTensor.from_lengths_sync(names, batch.ids, batch.lengths)
+        if self.dense:
+            return partial(forward_and_backward, self.model, self.dense, features, batch.labels)
+        if work == "forward":
+            return partial(self._forward, features)
+        gradient = self.gradient(traffic)
+        if work == "sequence":
+            return partial(self._sequence, features, gradient.split(batch.ids_per_table))
+        return partial(self._update, features, gradient)
+
+    def _forward(self, features: sw.KeyedJaggedTensor) -> list[Tensor]:
+        with torch.no_grad():
+            return [self.model(features).values()]
+
+    def _update(self, features: sw.KeyedJaggedTensor, gradient: Tensor) -> list[Tensor]:
+        pooled = self.model(features).values()
+        pooled.backward(gradient)
+        return [pooled]
+
+    def _sequence(self, features: sw.KeyedJaggedTensor, gradients: list[Tensor]) -> list[Tensor]:
+        rows = [jagged.values() for jagged in self.model(features).values()]
+        torch.autograd.backward(rows, gradients)
+        return rows
+
+    def reshard(self, changes: Plan) -> int:
+        return int(self.model.reshard(_layouts(changes)).bytes_moved)
+
+    def describe_plan(self) -> dict[str, str]:
+        return {name: str(self.model.plan[name]) for name in self.setup.names}
+
+
+def _layouts(plan: Plan) -> dict[str, sw.Layout]:
+    return {
+        name: sw.table_wise(rank) if kind == "table_wise" else getattr(sw, kind)()
+        for name, (kind, rank) in plan.items()
+    }
