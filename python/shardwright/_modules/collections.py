@@ -19,7 +19,7 @@ class EmbeddingBagCollection(_Collection[EmbeddingBagConfig]):
     """Tables that pool each bag of ids into one row. Weights are `embedding_bags.<table>.weight`.
 
     With `is_weighted`, each row is first multiplied by its id's weight in the batch; a mean still
-    divides by the bag's length. Without it, a batch's weights are ignored. An empty bag gives zeros.
+    divides by the bag's length. Without it, a batch's weights are ignored. Empty bags give zeros.
     """
 
     _tables_attribute = "embedding_bags"
@@ -52,8 +52,12 @@ class EmbeddingBagCollection(_Collection[EmbeddingBagConfig]):
         return KeyedTensor.from_tensor_list(list(pooled), list(pooled.values()))
 
     def _table_module(self, config: EmbeddingBagConfig, weight: torch.Tensor) -> nn.Module:
-        return nn.EmbeddingBag.from_pretrained(
-            weight, freeze=False, mode=config.pooling.value.lower(), include_last_offset=True
+        return nn.EmbeddingBag(
+            config.num_embeddings,
+            config.embedding_dim,
+            mode=config.pooling.value.lower(),
+            include_last_offset=True,
+            _weight=weight,
         )
 
 
@@ -94,7 +98,7 @@ class EmbeddingCollection(_Collection[EmbeddingConfig]):
         }
 
     def _table_module(self, config: EmbeddingConfig, weight: torch.Tensor) -> nn.Module:
-        return nn.Embedding.from_pretrained(weight, freeze=False)
+        return nn.Embedding(config.num_embeddings, config.embedding_dim, _weight=weight)
 
 
 def _gather(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

@@ -57,8 +57,9 @@ class RowWiseAdagrad(Optimizer):
             }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        # PyTorch has rounded the sums to each table's type, in which small ones vanish.
+        # PyTorch would round the sums to each table's type, in which small ones vanish.
+        steps = {key: {"step": state["step"].clone()} for key, state in state_dict["state"].items()}
+        super().load_state_dict({**state_dict, "state": steps})
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for table, key in zip(group["params"], saved["params"], strict=True):
                 sums = state_dict["state"][key]["sum"]

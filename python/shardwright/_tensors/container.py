@@ -32,7 +32,7 @@ class TensorContainer:
         return self._values.device
 
     def to(self, device: Device, non_blocking: bool = False) -> Self:
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:
         return self._map(lambda tensor: tensor.pin_memory())

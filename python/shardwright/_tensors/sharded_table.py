@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 
@@ -53,19 +53,20 @@ class ShardedTable(torch.Tensor):
     ) -> Self:
         shards = list(shards)
         # With tiles on several devices the table is not on the CPU, or `cpu()` would do nothing.
-        device = next((tensor.device for *_, tensor in shards if not tensor.is_cpu), "cpu")
+        elsewhere = (tensor.device for *_, tensor in shards if not tensor.is_cpu)
+        device = next(elsewhere, torch.device("cpu"))
         table = torch.Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
         table._shards = shards
         return table
 
     def local_shards(self) -> list[Shard]:
-        """This rank's tiles. Each has a `tensor`, and `metadata.shard_offsets` and `.shard_sizes`."""
+        """This rank's tiles, each with `tensor`, `metadata.shard_offsets` and `.shard_sizes`."""
         return [
             Shard(tensor, ShardMetadata([row, column][: self.ndim], list(tensor.shape)))
             for row, column, tensor in self._shards
         ]
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *args: Any, **kwargs: Any) -> str:
         def ranges(place: ShardMetadata) -> str:
             sides = zip(place.shard_offsets, place.shard_sizes, strict=True)
             return "[" + ", ".join(f"{start}:{start + size}" for start, size in sides) + "]"
@@ -104,10 +105,14 @@ class ShardedTable(torch.Tensor):
                 for (*_, target), (*_, source) in zip(table._shards, rest[0]._shards, strict=True):
                     func(target, source, *rest[1:], **options)
                 return table
-        raise ShardwrightError(
-            f"{operator} needs a whole table, but a ShardedTable holds only this rank's tiles. "
-            "Get whole tensors from the model's full_state_dict(), or tiles from local_shards()."
-        )
+        _refuse(str(operator))
+
+    # These two never reach __torch_dispatch__.
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        _refuse("numpy()")
+
+    def tolist(self) -> NoReturn:
+        _refuse("tolist()")
 
     def _has_same_tiles(self, other: object) -> bool:
         if not isinstance(other, ShardedTable):
@@ -159,6 +164,13 @@ class ShardedTable(torch.Tensor):
             if (row, column)[: self.ndim] == index.offset:
                 return tensor
         raise ShardwrightError(f'"{index.fqn}" has no shard at {index.offset} on this rank: {self}')
+
+
+def _refuse(operator: str) -> NoReturn:
+    raise ShardwrightError(
+        f"{operator} needs a whole table, but a ShardedTable holds only this rank's tiles. "
+        "Get whole tensors from the model's full_state_dict(), or tiles from local_shards()."
+    )
 
 
 def _unpickle(version: int, *arguments: Any) -> ShardedTable:
