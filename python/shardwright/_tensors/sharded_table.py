@@ -66,7 +66,7 @@ class ShardedTable(torch.Tensor):
             for row, column, tensor in self._shards
         ]
 
-    def __repr__(self, *args: Any, **kwargs: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]  # Tensor's has a private keyword.
         def ranges(place: ShardMetadata) -> str:
             sides = zip(place.shard_offsets, place.shard_sizes, strict=True)
             return "[" + ", ".join(f"{start}:{start + size}" for start, size in sides) + "]"
