@@ -37,7 +37,46 @@ _NAMES_BY_MODULE = {
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = sorted(_MODULE_BY_NAME)
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from shardwright._errors import BatchError as BatchError
+    from shardwright._errors import PlanError as PlanError
+    from shardwright._errors import ReshardError as ReshardError
+    from shardwright._errors import ShardwrightError as ShardwrightError
+    from shardwright._layout import REPLICATED as REPLICATED
+    from shardwright._layout import Band as Band
+    from shardwright._layout import Layout as Layout
+    from shardwright._layout import ShardingPlan as ShardingPlan
+    from shardwright._layout import Tile as Tile
+    from shardwright._layout import column_wise as column_wise
+    from shardwright._layout import data_parallel as data_parallel
+    from shardwright._layout import grid_shard as grid_shard
+    from shardwright._layout import row_wise as row_wise
+    from shardwright._layout import table_row_wise as table_row_wise
+    from shardwright._layout import table_wise as table_wise
+    from shardwright._model.parallel import DistributedModelParallel as DistributedModelParallel
+    from shardwright._model.reports import ReshardReport as ReshardReport
+    from shardwright._modules.collections import EmbeddingBagCollection as EmbeddingBagCollection
+    from shardwright._modules.collections import EmbeddingCollection as EmbeddingCollection
+    from shardwright._modules.configs import DataType as DataType
+    from shardwright._modules.configs import EmbeddingBagConfig as EmbeddingBagConfig
+    from shardwright._modules.configs import EmbeddingConfig as EmbeddingConfig
+    from shardwright._modules.configs import PoolingType as PoolingType
+    from shardwright._modules.optimizers import RowWiseAdagrad as RowWiseAdagrad
+    from shardwright._modules.optimizers import (
+        apply_optimizer_in_backward as apply_optimizer_in_backward,
+    )
+    from shardwright._sharded.sharders import (
+        EmbeddingBagCollectionSharder as EmbeddingBagCollectionSharder,
+    )
+    from shardwright._sharded.sharders import (
+        EmbeddingCollectionSharder as EmbeddingCollectionSharder,
+    )
+    from shardwright._sharded.sharders import ModuleSharder as ModuleSharder
+    from shardwright._tensors.jagged import JaggedTensor as JaggedTensor
+    from shardwright._tensors.keyed import KeyedTensor as KeyedTensor
+    from shardwright._tensors.keyed_jagged import KeyedJaggedTensor as KeyedJaggedTensor
+    from shardwright._tensors.sharded_table import ShardedTable as ShardedTable
+else:
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULE_BY_NAME:
@@ -45,3 +84,6 @@ if not TYPE_CHECKING:
         value = getattr(import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
         globals()[name] = value
         return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,11 +1,38 @@
-use pyo3::{create_exception, exceptions::PyException, prelude::*};
-create_exception!(shardwright, ShardwrightError, PyException);
-create_exception!(shardwright, PlanError, ShardwrightError);
-create_exception!(shardwright, BatchError, ShardwrightError);
-create_exception!(shardwright, ReshardError, ShardwrightError);
+//! The Python binding. It converts arguments, releases the GIL and calls the core crate.
+//! `python/shardwright/_core.pyi` describes it from the other side.
+
+mod arguments;
+mod engine;
+mod errors;
+mod memory;
+mod store;
+mod wire;
+
+use pyo3::prelude::*;
 
 #[pymodule]
 mod _core {
+    use pyo3::prelude::*;
+    use shardwright::internal::{PlanFile, VectorPath};
+
     #[pymodule_export]
-    use super::{BatchError, PlanError, ReshardError, ShardwrightError};
+    use crate::engine::{Call, Engine, Request};
+    use crate::errors::to_python;
+    #[pymodule_export]
+    use crate::errors::{BatchError, ContactLost, PlanError, ReshardError, ShardwrightError};
+    #[pymodule_export]
+    use crate::memory::Memory;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn vector_paths() -> Vec<&'static str> {
+        VectorPath::available().into_iter().map(VectorPath::name).collect()
+    }
+
+    #[pyfunction]
+    fn normalize_plan(json: &str) -> PyResult<String> {
+        Ok(PlanFile::from_json(json).map_err(to_python)?.to_json())
+    }
 }

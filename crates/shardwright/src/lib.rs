@@ -1,1 +1,41 @@
-//! Shardwright's core.
+//! Sharded embedding tables that move between layouts, ranks and devices while a job runs.
+//!
+//! This crate decides and computes; it knows nothing of Python or PyTorch, and moves bytes between
+//! ranks through a transport that its caller supplies. `docs/architecture.md` is the map.
+
+// Most ranges here are data, such as a tile's rows, and a list often has one.
+#![allow(clippy::single_range_in_vec_init)]
+
+#[cfg(not(all(unix, target_pointer_width = "64")))]
+compile_error!("Shardwright needs a 64-bit Unix: it reserves addresses for whole tables");
+
+mod engine;
+mod error;
+mod kernel;
+mod layout;
+mod limits;
+mod memory;
+mod peers;
+mod planner;
+mod reshard;
+mod route;
+mod store;
+mod table;
+#[cfg(test)]
+mod testing;
+mod threads;
+
+/// What the Python binding and the benchmarks need. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::engine::*;
+    pub use crate::error::{Error, Result};
+    pub use crate::kernel::{Bags, Gradient, Part, Rule, VectorPath};
+    pub use crate::layout::{Device, Layout, Owner, PlanFile, Recipe, Rect, World};
+    pub use crate::memory::{Buffer, Matrix, MatrixMut, Span};
+    pub use crate::peers::{Ticket, Wire};
+    pub use crate::route::{Batch, Call, Collection, Integers, OnBadId, RawBatch, Routes};
+    pub use crate::store::{Area, Holding, Lookup, RamStore, Store, Strip, Update};
+    pub use crate::table::{Array, ElementType, Extent, Hyperparameters, Optimizer, Table};
+    pub use crate::threads::set_threads;
+}

@@ -1,0 +1,277 @@
+//! The core's engine as a Python class.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pyo3::prelude::*;
+use serde_json::json;
+use shardwright::internal::{
+    self as core, Device, Error, Mode, Observer, Pace, Piece, Progress, Recorded, Rect, Result,
+    Store, Table,
+};
+
+use crate::arguments::{BatchArgument, Interval, given, hyperparameters, interval};
+use crate::errors::to_python;
+use crate::memory::{Array, Memory};
+use crate::store::PythonStore;
+use crate::wire::{Interruption, PythonWire};
+
+/// A forward call, kept for its backward pass.
+#[pyclass(frozen, module = "shardwright._core")]
+pub struct Call(core::Call);
+
+#[pymethods]
+impl Call {
+    fn lengths(&self) -> Memory {
+        self.0.lengths().into()
+    }
+
+    fn weight_gradients(&self, py: Python<'_>, gradient: Array) -> Memory {
+        py.detach(|| self.0.weight_gradients(gradient.values()).into())
+    }
+}
+
+/// A prefetched batch. It serves one forward call.
+#[pyclass(frozen, module = "shardwright._core")]
+pub struct Request(Mutex<Option<core::Request>>);
+
+#[pyclass(frozen, module = "shardwright._core")]
+pub struct Engine {
+    engine: Mutex<core::Engine>,
+    interruption: Interruption,
+}
+
+type ModeArgument = (usize, bool, bool, bool);
+type Output = (Memory, (usize, usize));
+type ProgressResult = (usize, usize, usize, Vec<usize>);
+type View = (&'static str, Interval, Interval, Option<Memory>);
+
+fn mode((collection, training, records_gradients, learns_weights): ModeArgument) -> Mode {
+    Mode { collection, training, records_gradients, learns_weights }
+}
+
+fn progress(Progress { slices, slices_done, bytes_moved, tables }: Progress) -> ProgressResult {
+    (slices_done, slices, bytes_moved, tables)
+}
+
+impl Engine {
+    /// Runs without the GIL. The lock is taken only then, since callbacks take the GIL back.
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut core::Engine) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let outcome = py.detach(|| {
+            let mut engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
+            engine.check_process()?;
+            work(&mut engine)
+        });
+        self.interruption.take().map_or(outcome.map_err(to_python), Err)
+    }
+}
+
+#[pymethods]
+impl Engine {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        place: (usize, usize),
+        wire: Py<PyAny>,
+        setup: &Bound<'_, PyAny>,
+        cuda_store: Option<Py<PyAny>>,
+    ) -> PyResult<Self> {
+        let setup = given::<Vec<u8>>(setup, Error::Plan).and_then(|json| {
+            serde_json::from_slice(&json).map_err(|e| Error::Plan(format!("bad argument: {e}.")))
+        });
+        let interruption = Interruption::default();
+        let wire = Box::new(PythonWire { object: wire, interruption: interruption.clone() });
+        let stores = |tables: &Arc<[Table]>| {
+            Vec::from_iter(cuda_store.as_ref().map(|object| {
+                let object = Python::attach(|py| object.clone_ref(py));
+                let (tables, interruption) = (tables.clone(), interruption.clone());
+                let store: Box<dyn Store> = Box::new(PythonStore { object, tables, interruption });
+                (Device::Cuda, store)
+            }))
+        };
+        let engine = py.detach(|| core::Engine::new(place, wire, setup, &stores));
+        let engine = interruption.take().map_or(engine.map_err(to_python), Err)?;
+        Ok(Self { engine: Mutex::new(engine), interruption })
+    }
+
+    #[staticmethod]
+    fn set_threads(count: usize) {
+        core::set_threads(count);
+    }
+
+    fn set_observer(&self, py: Python<'_>, callback: Option<Py<PyAny>>) -> PyResult<()> {
+        let interruption = self.interruption.clone();
+        let observer = callback.map(|callback| -> Observer {
+            // A profiler's trouble must not stop a step.
+            Box::new(move |phase| {
+                drop(interruption.guard(|py| callback.call1(py, (phase,)).map(drop)))
+            })
+        });
+        self.with(py, |engine| {
+            engine.set_observer(observer);
+            Ok(())
+        })
+    }
+
+    fn agree(&self, py: Python<'_>, name: &str, number: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
+        let number = given(number, Error::Call);
+        self.with(py, |engine| engine.agree(name, number))
+    }
+
+    fn describe(&self, py: Python<'_>) -> PyResult<String> {
+        self.with(py, |engine| {
+            let arrays: Vec<_> = engine.tables().iter().map(Table::arrays).collect();
+            let (given, path) = (engine.given_weights(), engine.vector_path().name());
+            Ok(json!({"arrays": arrays, "given_weights": given, "vector_path": path}).to_string())
+        })
+    }
+
+    fn plan(&self, py: Python<'_>) -> PyResult<String> {
+        self.with(py, |engine| Ok(engine.plan_file().to_json()))
+    }
+
+    fn stats(&self, py: Python<'_>, reset: bool) -> PyResult<String> {
+        self.with(py, |engine| {
+            let stats = engine.stats();
+            if reset {
+                engine.reset_stats();
+            }
+            Ok(json!(stats).to_string())
+        })
+    }
+
+    fn forward(
+        &self,
+        py: Python<'_>,
+        how: ModeArgument,
+        batch: &Bound<'_, PyAny>,
+        prefetched: Option<&Request>,
+    ) -> PyResult<(Call, Vec<Output>)> {
+        let batch = given::<BatchArgument>(batch, Error::Batch);
+        let prefetched = prefetched.and_then(|request| request.0.lock().ok()?.take());
+        self.with(py, |engine| {
+            let raw = batch.as_ref().map(BatchArgument::raw).map_err(Clone::clone);
+            let (call, buffers) = engine.forward(mode(how), raw, prefetched)?;
+            let shapes = (0..).map(|output| call.shape(output));
+            let outputs = buffers.into_iter().map(Memory::from).zip(shapes).collect();
+            Ok((Call(call), outputs))
+        })
+    }
+
+    fn prefetch(
+        &self,
+        py: Python<'_>,
+        how: ModeArgument,
+        batch: &Bound<'_, PyAny>,
+    ) -> PyResult<Option<Request>> {
+        let batch = given::<BatchArgument>(batch, Error::Batch);
+        self.with(py, |engine| {
+            let raw = batch.as_ref().map(BatchArgument::raw).map_err(Clone::clone);
+            Ok(engine.prefetch(mode(how), raw)?.map(|request| Request(Mutex::new(Some(request)))))
+        })
+    }
+
+    fn backward(
+        &self,
+        py: Python<'_>,
+        recorded: &Bound<'_, PyAny>,
+        groups: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let recorded = given::<Vec<(Py<Call>, Vec<Option<Array>>)>>(recorded, Error::Call);
+        let settings = hyperparameters(groups);
+        self.with(py, |engine| {
+            let step = recorded.as_ref().map_err(Clone::clone).and_then(|recorded| {
+                let recorded = recorded.iter().map(|(call, gradients)| Recorded {
+                    call: &call.get().0,
+                    gradients: gradients.iter().map(|g| g.as_ref().map(Array::values)).collect(),
+                });
+                Ok((recorded.collect(), settings?))
+            });
+            engine.backward(step)
+        })
+    }
+
+    fn begin_move(&self, py: Python<'_>, request: &Bound<'_, PyAny>) -> PyResult<ProgressResult> {
+        let request = given::<Vec<u8>>(request, Error::Plan).and_then(|json| {
+            serde_json::from_slice::<(_, Pace)>(&json)
+                .map_err(|e| Error::Plan(format!("bad argument: {e}.")))
+        });
+        self.with(py, |engine| engine.begin_move(request).map(progress))
+    }
+
+    fn advance_move(&self, py: Python<'_>, problem: Option<String>) -> PyResult<ProgressResult> {
+        let interruption = problem.map(Error::Reshard).map_or(Ok(()), Err);
+        self.with(py, |engine| engine.advance_move(interruption).map(progress))
+    }
+
+    fn cancel_move(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, core::Engine::cancel_move)
+    }
+
+    fn step(&self, py: Python<'_>, table: usize) -> PyResult<u64> {
+        self.with(py, |engine| Ok(engine.step(table)))
+    }
+
+    fn set_step(&self, py: Python<'_>, table: usize, step: u64) -> PyResult<()> {
+        self.with(py, |engine| {
+            engine.set_step(table, step);
+            Ok(())
+        })
+    }
+
+    fn views(&self, py: Python<'_>, table: usize, array: usize) -> PyResult<Vec<View>> {
+        self.with(py, |engine| {
+            let views = engine.local_areas(table, array).into_iter().map(|(device, area)| {
+                let memory = engine.view(device, &area).map(Memory);
+                (device.name(), interval(&area.rect.rows), interval(&area.strip.columns), memory)
+            });
+            Ok(views.collect())
+        })
+    }
+
+    fn load(
+        &self,
+        py: Python<'_>,
+        table: usize,
+        array: usize,
+        pieces: Vec<(Interval, Interval, Array)>,
+    ) -> PyResult<()> {
+        let pieces: Vec<_> = (pieces.iter())
+            .map(|(rows, columns, values)| Piece {
+                rect: Rect { rows: rows.0..rows.1, columns: columns.0..columns.1 },
+                bytes: values.values(),
+            })
+            .collect();
+        self.with(py, |engine| engine.load(table, array, &pieces))
+    }
+
+    fn gather(
+        &self,
+        py: Python<'_>,
+        array: (usize, usize),
+        rank0_only: bool,
+        into: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let mut into = given::<Option<Array>>(into, Error::Call);
+        self.with(py, |engine| {
+            let into = into.as_mut().map(|into| into.as_mut().map(Array::bytes_mut));
+            engine.gather(array, rank0_only, into.map_err(|error| error.clone()))
+        })
+    }
+
+    fn scatter(
+        &self,
+        py: Python<'_>,
+        array: (usize, usize),
+        whole: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let whole = given::<Option<Array>>(whole, Error::Plan);
+        self.with(py, |engine| {
+            let whole = whole.as_ref().map(|whole| whole.as_ref().map(Array::values));
+            engine.scatter(array, whole.map_err(Clone::clone))
+        })
+    }
+}

@@ -1,0 +1,147 @@
+//! One engine holds all of a model's tables on one rank. Each file here is one thing that it does.
+//!
+//! A method marked "collective" is called on every rank. It takes its input as a `Result`, so that
+//! an error that the caller met on one rank is shared like any other.
+
+mod backward;
+mod forward;
+mod headroom;
+mod moving;
+mod norms;
+mod setup;
+mod state;
+mod stats;
+#[cfg(test)]
+mod tests;
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+pub use backward::Recorded;
+pub use forward::{Mode, Request};
+pub use moving::{Pace, Progress};
+pub use setup::{ExtraStores, Setup};
+pub use state::Piece;
+pub use stats::{Observer, Phase, Stats};
+
+use crate::error::{Error, Result, ensure};
+use crate::kernel::VectorPath;
+use crate::layout::{Device, Layout, PlanFile, World};
+use crate::peers::{Announcement, Operation, Peers};
+use crate::route::{Collection, OnBadId, Route, Routes};
+use crate::store::Stores;
+use crate::table::Table;
+
+/// The layouts in force, and all that is derived from them.
+struct Plan {
+    layouts: Vec<Layout>,
+    routes: Vec<Routes>,
+    /// Counts the changes, so that work routed under an older plan is recognised.
+    epoch: u64,
+    /// Whether any tile is in a store whose look-ups and updates can fail.
+    fallible: bool,
+}
+
+impl Plan {
+    fn new(layouts: Vec<Layout>, world_size: usize) -> Self {
+        let routes = layouts.iter().map(|layout| Routes::new(layout, world_size)).collect();
+        Self { fallible: Self::is_fallible(&layouts), layouts, routes, epoch: 0 }
+    }
+
+    fn swap(&mut self, changes: impl Iterator<Item = (usize, Layout, Routes)>) {
+        for (table, layout, routes) in changes {
+            (self.layouts[table], self.routes[table]) = (layout, routes);
+        }
+        (self.epoch, self.fallible) = (self.epoch + 1, Self::is_fallible(&self.layouts));
+    }
+
+    fn is_fallible(layouts: &[Layout]) -> bool {
+        layouts.iter().flat_map(Layout::tiles).any(|(_, tile)| tile.device == Device::Cuda)
+    }
+
+    fn route(&self, table: usize, route: usize) -> &Route {
+        &self.routes[table].all()[route]
+    }
+
+    /// Shares the outcome of a store's work, at no cost where no store can fail.
+    fn confirm(&self, peers: &mut Peers, name: &str, outcome: Result<()>) -> Result<()> {
+        if self.fallible {
+            peers.agree(&Operation::new(name, Error::Call), outcome)
+        } else {
+            outcome
+        }
+    }
+}
+
+pub struct Engine {
+    tables: Arc<[Table]>,
+    collections: Vec<Collection>,
+    /// How many updates each table has taken.
+    steps: Vec<u64>,
+    plan: Plan,
+    stores: Stores,
+    peers: Peers,
+    world: World,
+    path: VectorPath,
+    on_bad_id: OnBadId,
+    /// Tells this model from others on the same transport.
+    identity: u64,
+    given_weights: Vec<bool>,
+    headroom: headroom::Headroom,
+    moving: Option<moving::Move>,
+    prefetches: u64,
+    meter: stats::Meter,
+    process: u32,
+}
+
+impl Engine {
+    pub fn rank(&self) -> usize {
+        self.peers.rank
+    }
+
+    pub fn tables(&self) -> &[Table] {
+        &self.tables
+    }
+
+    pub fn layout(&self, table: usize) -> &Layout {
+        &self.plan.layouts[table]
+    }
+
+    pub fn plan_file(&self) -> PlanFile {
+        PlanFile::new(self.tables.iter().map(|table| &*table.name).zip(&self.plan.layouts))
+    }
+
+    pub fn vector_path(&self) -> VectorPath {
+        self.path
+    }
+
+    /// Call it before anything else: a forked child has neither the tiles nor the transport.
+    pub fn check_process(&self) -> Result<()> {
+        ensure!(
+            self.process == std::process::id(),
+            Call,
+            "a sharded model cannot be used in a forked child, such as a data loader's worker. \
+             Use it in the process that built it."
+        );
+        Ok(())
+    }
+
+    /// Collective. Shares the outcome of the caller's own work, and returns each rank's number.
+    pub fn agree(&mut self, name: &str, outcome: Result<u64>) -> Result<Vec<u64>> {
+        let tell = |&token: &u64, _| Announcement { token, ..Announcement::default() };
+        let (_, told) = self.peers.announce(&self.operation(name, Error::Call), outcome, tell)?;
+        Ok(told.iter().map(|announcement| announcement.token).collect())
+    }
+
+    fn operation(&self, name: impl Into<String>, error: fn(String) -> Error) -> Operation<'static> {
+        let describe = &|_| "the model that it is calling".to_owned();
+        Operation { name: name.into(), error, facts: vec![self.identity], describe }
+    }
+}
+
+/// A hash that is the same in every process.
+fn digest(value: &impl Hash) -> u64 {
+    let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,170 @@
+//! Builds an engine: the ranks agree on the tables and a plan, and each fills its own tiles.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::headroom::{Headroom, ram_by_rank};
+use super::stats::Meter;
+use super::{Engine, Plan, digest};
+use crate::error::{Error, Result};
+use crate::kernel::VectorPath;
+use crate::layout::{Device, Layout, Recipe, World};
+use crate::memory::allowances;
+use crate::peers::{Operation, Peers, Wire};
+use crate::planner;
+use crate::route::{Collection, OnBadId};
+use crate::store::{RamStore, Store, Stores};
+use crate::table::Table;
+
+const CONSTRUCTION: &str = "the construction of a sharded model";
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Setup {
+    pub tables: Vec<Table>,
+    pub collections: Vec<Collection>,
+    /// For each table, a [`Recipe`] as JSON, or none to have one planned.
+    pub recipes: Vec<Option<Value>>,
+    /// For tiles that name none.
+    pub device: Device,
+    pub on_bad_id: OnBadId,
+    /// Whether pooled rows and their gradients cross the wire as bfloat16.
+    pub bfloat16_wire: bool,
+    /// The rest are taken from rank 0.
+    pub seed: u64,
+    pub ranks_per_host: usize,
+    /// For each table, whether the caller will [`scatter`](Engine::scatter) its weights.
+    pub given_weights: Vec<bool>,
+}
+
+/// Makes the stores other than `cpu`, or one in its place.
+pub type ExtraStores<'a> = &'a dyn Fn(&Arc<[Table]>) -> Vec<(Device, Box<dyn Store>)>;
+
+/// What each rank tells the others once.
+#[derive(Serialize, Deserialize)]
+struct Introduction {
+    seed: u64,
+    ranks_per_host: usize,
+    given_weights: Vec<bool>,
+    allowances: Vec<u64>,
+}
+
+impl Engine {
+    /// Collective.
+    pub fn new(
+        (rank, size): (usize, usize),
+        wire: Box<dyn Wire>,
+        setup: Result<Setup>,
+        extra_stores: ExtraStores<'_>,
+    ) -> Result<Self> {
+        let mut peers = Peers::new(rank, size, wire);
+        let checked = setup.and_then(|setup| {
+            setup.tables.iter().try_for_each(Table::check)?;
+            Ok((setup, VectorPath::from_environment()?))
+        });
+        let (setup, path) = peers.agree(&Operation::new(CONSTRUCTION, Error::Plan), checked)?;
+        let model = agree_on_model(&mut peers, &setup)?;
+
+        let mut introductions = peers.share(&Introduction {
+            seed: setup.seed,
+            ranks_per_host: setup.ranks_per_host,
+            given_weights: setup.given_weights.clone(),
+            allowances: allowances().iter().map(|allowance| allowance.id).collect(),
+        })?;
+        let allowances_by_rank = introductions.iter().map(|i| i.allowances.clone()).collect();
+        let Introduction { seed, ranks_per_host, given_weights, .. } = introductions.swap_remove(0);
+        let world = World { size, ranks_per_host: ranks_per_host.clamp(1, size) };
+
+        let tables: Arc<[Table]> = setup.tables.as_slice().into();
+        let mut stores = Stores::default();
+        stores.insert(Device::Cpu, Box::new(RamStore::new(tables.clone(), path)));
+        extra_stores(&tables).into_iter().for_each(|(device, store)| stores.insert(device, store));
+        let headroom = Headroom { allowances_by_rank };
+        let layouts = first_plan(&setup, world).and_then(|layouts| {
+            let bytes = ram_by_rank(&tables, &layouts, size);
+            headroom.check("the tables", |ranks| ranks.iter().map(|&rank| bytes[rank]).sum())?;
+            Ok(layouts)
+        });
+        let operation = Operation::new(CONSTRUCTION, Error::Plan);
+        let layouts = agree_on_layouts(&mut peers, operation, &tables, layouts)?;
+
+        peers.rounds_rows = setup.bfloat16_wire;
+        let mut engine = Self {
+            steps: vec![0; tables.len()],
+            plan: Plan::new(layouts, size),
+            meter: Meter::new(tables.len(), size),
+            collections: setup.collections,
+            on_bad_id: setup.on_bad_id,
+            identity: digest(&(model, seed)),
+            moving: None,
+            prefetches: 0,
+            process: std::process::id(),
+            tables,
+            stores,
+            peers,
+            world,
+            path,
+            given_weights,
+            headroom,
+        };
+        let filled = (0..engine.tables.len()).try_for_each(|table| engine.fill(table, seed));
+        engine.peers.agree(&Operation::new(CONSTRUCTION, Error::Plan), filled)?;
+        Ok(engine)
+    }
+
+    /// For each table, whether rank 0 has weights that it must now [`scatter`](Self::scatter).
+    pub fn given_weights(&self) -> &[bool] {
+        &self.given_weights
+    }
+}
+
+/// Returns a digest of all that the ranks agreed on.
+fn agree_on_model(peers: &mut Peers, setup: &Setup) -> Result<u64> {
+    let Setup { tables, collections, on_bad_id, bfloat16_wire, .. } = setup;
+    let of = |value: &dyn std::fmt::Debug| digest(&format!("{value:?}"));
+    let names: Vec<_> = tables.iter().map(|table| &table.name).collect();
+    let general = [of(&names), of(collections), of(&(on_bad_id, bfloat16_wire))];
+    let describe = &|fact| match fact {
+        0 => "which tables its model has".to_owned(),
+        1 => "its collections, their features or their pooling".to_owned(),
+        2 => "on_bad_id or wire_dtype".to_owned(),
+        _ => format!("the shape, type, initial range or optimizer of table {:?}", names[fact - 3]),
+    };
+    let facts: Vec<_> = general.into_iter().chain(tables.iter().map(|table| of(table))).collect();
+    let model = digest(&facts);
+    peers.agree(
+        &Operation { facts, describe, ..Operation::new(CONSTRUCTION, Error::Plan) },
+        Ok(model),
+    )
+}
+
+/// Like [`Peers::agree`], with each table's layout among the operation's facts.
+pub(super) fn agree_on_layouts(
+    peers: &mut Peers,
+    operation: Operation<'_>,
+    tables: &[Table],
+    layouts: Result<Vec<Layout>>,
+) -> Result<Vec<Layout>> {
+    let Operation { name, error, mut facts, describe } = operation;
+    let general = facts.len();
+    facts.extend(layouts.iter().flatten().map(digest));
+    let describe = &|fact: usize| match fact.checked_sub(general) {
+        Some(table) => format!("its plan: the layout of table {:?}", tables[table].name),
+        None => describe(fact),
+    };
+    peers.agree(&Operation { name, error, facts, describe }, layouts)
+}
+
+fn first_plan(setup: &Setup, world: World) -> Result<Vec<Layout>> {
+    let pin = |(table, recipe): (&Table, &Option<Value>)| {
+        let resolve = |json| Recipe::from_json(json, table)?.resolve(table, world, setup.device);
+        recipe.as_ref().map(resolve).transpose()
+    };
+    let pinned = setup.tables.iter().zip(&setup.recipes).map(pin).collect::<Result<_>>()?;
+    let mut features = vec![0; setup.tables.len()];
+    for feature in setup.collections.iter().flat_map(|collection| &collection.features) {
+        features[feature.table] += 1;
+    }
+    planner::plan(&setup.tables, &features, pinned, world, setup.device)
+}

@@ -1,0 +1,14 @@
+//! Stated limits. Past one, a call is refused at once.
+
+/// Bytes in one array of one table (32 TiB). A store reserves addresses for all of a table's rows,
+/// and a process has 128 TiB of them.
+pub const MAX_ARRAY_BYTES: usize = 1 << 45;
+
+/// Columns of a table. A row must be small beside a reshard's packing buffers.
+pub const MAX_COLUMNS: usize = 1 << 20;
+
+/// Ids, and bags, in one rank's batch for one collection. Positions in a batch are 32-bit.
+pub const MAX_BATCH_IDS: usize = 1 << 31;
+
+/// Rows that one route spans, so that an id counted from the route's base is 32-bit.
+pub const ROUTE_ROWS: usize = 1 << 32;

@@ -1,0 +1,1 @@
+"""The sharded model: what users construct, reshard and step."""

@@ -1,0 +1,218 @@
+"""`DistributedModelParallel`: a user's model with its tables sharded and the rest under DDP."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwright._errors import attempt
+from shardwright._layout import ShardingPlan
+from shardwright._model import trees
+from shardwright._model.dense import replicate
+from shardwright._model.moves import Move
+from shardwright._model.reports import ReshardReport, Stats
+from shardwright._model.sharding import Options, Sharding
+from shardwright._model.world import World
+from shardwright._sharded.arrays import LocalTile, TableArray
+from shardwright._sharded.fused_optimizer import TableStates
+from shardwright._sharded.sharders import (
+    EmbeddingBagCollectionSharder,
+    EmbeddingCollectionSharder,
+    ModuleSharder,
+    sharder_for,
+)
+
+
+class DistributedModelParallel(nn.Module):
+    """Shards the collections in `module`, at any depth, and replicates the rest with DDP.
+
+    Construction, forward and backward are collective: every rank makes them, in the same order.
+    So are the methods that say so. With no process group, the model runs as one rank.
+
+    Args:
+        module: The model. Its collections are replaced by sharded ones.
+        env: The process group to shard over. By default, PyTorch's default one.
+        device: Where the dense part, the outputs, and tiles that name no device go.
+        plan: A layout for some or all tables. The rest are planned.
+        sharders: By default, one for each kind of collection. A module with none stays dense.
+        init_data_parallel: If False, DDP waits for a call of `init_data_parallel()`.
+        on_bad_id: For an id outside its table: raise, skip it, or read row 0.
+        ddp_kwargs: More arguments for `DistributedDataParallel`.
+        timeout: How long to wait for another rank. By default, the process group's time-out.
+        wire_dtype: With `torch.bfloat16`, pooled rows and their gradients are sent rounded.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        env: Any = None,
+        device: torch.device | str | None = None,
+        plan: Mapping[str, Any] | None = None,
+        sharders: Iterable[ModuleSharder] | None = None,
+        init_data_parallel: bool = True,
+        *,
+        on_bad_id: Literal["raise", "skip", "zero"] = "raise",
+        ddp_kwargs: Mapping[str, Any] | None = None,
+        timeout: float | timedelta | None = None,
+        wire_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        if sharders is None:
+            sharders = [EmbeddingBagCollectionSharder(), EmbeddingCollectionSharder()]
+        self._sharders = list(sharders)
+        self._world = World(env, timeout)
+        options = Options(plan, self._sharders, device, on_bad_id, wire_dtype)
+        sharding = Sharding(module, self._world, options)
+        self._engine, self._sharded_modules = sharding.engine, sharding.modules
+        self._ddp_kwargs = dict(ddp_kwargs or {})
+        self._ddp: DistributedDataParallel | None
+        self._ddp_may_block = False
+        # The user's model is not a child. Its children are ours, so no name gains a prefix.
+        root = sharding.root
+        vars(self).update(_root=root, _ddp=None, training=root.training)
+        for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(self)[name] = getattr(root, name)
+        if init_data_parallel:
+            self.init_data_parallel()
+
+    _root: nn.Module
+
+    @property
+    def module(self) -> nn.Module:
+        """The user's model."""
+        return self._root
+
+    @property
+    def plan(self) -> ShardingPlan:
+        """The layouts in force."""
+        return self._engine.plan()
+
+    @property
+    def sharders(self) -> list[ModuleSharder]:
+        return list(self._sharders)
+
+    @property
+    def fused_optimizer(self) -> torch.optim.Optimizer:
+        """The tables' optimizer, with a param group for each. It steps by itself, in backward."""
+        return self._engine.optimizer
+
+    def init_data_parallel(self) -> None:
+        """Collective. Gives every rank rank 0's dense part, and keeps them equal from then on."""
+        if self._ddp is None and self._world.group is not None and self._world.size > 1:
+            vars(self)["_ddp"] = replicate(self._root, self._world.group, self._ddp_kwargs)
+            self._ddp_may_block, self._steps_before_ddp = self._ddp is not None, self._engine.steps
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        recorder = self._engine.recorder
+        syncs = recorder.begin_forward()
+        if self._ddp_may_block and self._engine.steps > self._steps_before_ddp:
+            # After its first step, DDP starts one forward with a collective of its own. A rank in
+            # another call would never join it, so find that out first.
+            gradients = "on" if torch.is_grad_enabled() else "off"
+            self._engine.core.agree(f"a forward of the model (gradients {gradients})", 0)
+            self._ddp_may_block = not torch.is_grad_enabled()
+        output = (self._root if self._ddp is None else self._ddp)(*args, **kwargs)
+        if torch.is_grad_enabled():
+            recorder.watch((tensor for _, tensor in trees.find(output, torch.Tensor)), syncs)
+        return output
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Gradients of forwards made inside add up, until the backward of one made outside."""
+        recorder = self._engine.recorder
+        before, recorder.syncs = recorder.syncs, False
+        try:
+            with nullcontext() if self._ddp is None else self._ddp.no_sync():
+                yield
+        finally:
+            recorder.syncs = before
+
+    def reshard(
+        self, plan: Mapping[str, Any], sharded_module_fqn: str | None = None
+    ) -> ReshardReport:
+        """Collective. Moves tables and their optimizer state to new layouts, bit for bit.
+
+        A table that `plan` leaves out stays put. With `sharded_module_fqn`, the plan's keys are
+        those of that module's tables.
+        """
+        return self._reshard(plan, sharded_module_fqn, slices=1)
+
+    def _reshard(
+        self, plan: Mapping[str, Any], module_path: str | None = None, *, slices: int
+    ) -> ReshardReport:
+        return Move(
+            self._engine, plan, module_path, ("slices", slices), self._tell_sharders
+        ).finish()
+
+    def _tell_sharders(self, tables: list[int]) -> None:
+        plan, moved = self.plan, set(tables)
+        for sharded in self._sharded_modules:
+            module_type = vars(sharded.module)["unsharded_module_type"]
+            sharder = sharder_for(module_type, self._sharders)
+            if sharder is not None and not moved.isdisjoint(sharded.tables.values()):
+                sharder.reshard(sharded.module, sharded.plan(plan))
+
+    def local_tiles(self, table: str) -> list[LocalTile]:
+        """This rank's tiles of a table: `rows`, `columns`, `device`, and `weight`, a view."""
+        return self._engine.arrays[self._engine.declarations.find(table)][0].local_tiles()
+
+    def stats(self, *, reset: bool = False) -> Stats:
+        """This rank's time in each phase, bytes on the wire, and ids for each table and rank."""
+        totals = json.loads(self._engine.core.stats(reset))
+        keys = [table.key for table in self._engine.declarations.tables]
+        for by_table in ("ids", "bad_ids"):
+            totals[by_table] = dict(zip(keys, totals[by_table], strict=True))
+        totals["seconds"] = dict(totals["seconds"])
+        return Stats(**totals, vector_path=self._engine.vector_path)
+
+    def full_state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
+        """Collective. Whole copies on the CPU, which the unsharded module loads.
+
+        With `rank0_only`, the other ranks get an empty dict.
+        """
+        receives = not rank0_only or self._engine.rank == 0
+        state: dict[str, Any] = self.state_dict()
+        for key, value in state.items():
+            if (array := TableArray.behind(value)) is not None:
+                state[key] = array.gather(receives, rank0_only)
+            elif isinstance(value, torch.Tensor):
+                state[key] = value.to("cpu", copy=True)
+        return state if receives else {}
+
+    def full_optimizer_state_dict(self) -> TableStates:
+        """Collective. `{weight's key: {name: whole tensor}}`, with `torch.optim`'s names."""
+
+        def gather(array: TableArray) -> torch.Tensor | None:
+            return array.gather(receives=True, rank0_only=False)
+
+        return self._engine.optimizer.table_states(gather)
+
+    def load_full_optimizer_state_dict(self, state_dict: Mapping[str, Mapping[str, Any]]) -> None:
+        """Collective. Loads what `full_optimizer_state_dict` gave, under any plan."""
+        optimizer = self._engine.optimizer
+        problem = attempt(lambda: optimizer.check_table_states(state_dict))
+        self._engine.core.agree("loading optimizer state", problem or 0)
+        optimizer.load_table_states(state_dict)
+
+    # The user's model answers these, with its own hooks and overrides.
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The unsharded module's keys. A table's value is a `ShardedTable` of this rank's tiles."""
+        return self._root.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes sharded or whole tensors for tables."""
+        return self._root.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._root._load_from_state_dict(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        self._root.train(mode)
+        self.training = mode
+        return self

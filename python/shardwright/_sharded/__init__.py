@@ -1,0 +1,1 @@
+"""Sharded modules, and all that joins them to the Rust engine."""

@@ -1,0 +1,158 @@
+"""A model's collections and tables, in the terms that the engine is built from."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright._errors import PlanError
+from shardwright._layout import encode
+from shardwright._modules.base import _Collection
+from shardwright._modules.configs import EmbeddingBagConfig, TableConfig, torch_dtype
+from shardwright._modules.optimizers import fused_options, recorded_options
+
+DEFAULT_OPTIONS = fused_options(torch.optim.SGD, {"lr": 0.01})
+
+
+def join(*names: str) -> str:
+    """A dotted path. The root module's own path is empty."""
+    return ".".join(filter(None, names))
+
+
+@dataclass(frozen=True, eq=False)
+class TableDeclaration:
+    key: str
+    """In a plan: the table's name, with its module's path before it if the name is not unique."""
+    module_path: str
+    weight_key: str
+    """In a state dict."""
+    config: TableConfig
+    options: dict[str, Any]
+    """Its param group's."""
+    has_chosen_optimizer: bool
+    handle: nn.Parameter
+    """Empty. It stands for the table in the fused optimizer."""
+    spec: dict[str, Any]
+    """For the core."""
+
+
+class Declarations:
+    """Every table of a model, numbered in the order of its modules and then of their configs."""
+
+    def __init__(self, collections: Mapping[str, _Collection[Any]]) -> None:
+        self.tables: list[TableDeclaration] = []
+        self.collection_specs: list[dict[str, Any]] = []
+        self.tables_of: list[range] = []
+        """For each collection."""
+        uses = Counter(c.name for module in collections.values() for c in module._configs)
+        seen: Counter[str] = Counter()
+        for path, module in collections.items():
+            first = len(self.tables)
+            for config in module._configs:
+                key = config.name if uses[config.name] == 1 else join(path, config.name)
+                # Not the key: initial weights must not depend on what a module is called.
+                stream = f"{config.name}.{seen[config.name]}"
+                seen[config.name] += 1
+                self.tables.append(_declare_table(key, stream, path, module, config))
+            self.tables_of.append(range(first, len(self.tables)))
+            self.collection_specs.append(_collection_spec(path, module, first))
+        self._index = {join(t.module_path, t.config.name): i for i, t in enumerate(self.tables)}
+        self._index |= {table.key: index for index, table in enumerate(self.tables)}
+
+    def find(self, key: object, module_path: str | None = None) -> int:
+        """The table that a plan's key means, in the whole model or within one module."""
+        if module_path is not None:
+            within = self._within(module_path)
+            named = [index for index in within if self.tables[index].config.name == key]
+            if len(named) == 1:
+                return named[0]
+        index = self._index.get(key) if isinstance(key, str) else None
+        if index is not None and (module_path is None or index in within):
+            return index
+        if module_path is None:
+            within = list(range(len(self.tables)))
+        if twins := [self.tables[i].key for i in within if self.tables[i].config.name == key]:
+            raise PlanError(
+                f'several modules have a table "{key}". Say which, with one of {twins}.'
+            )
+        known = [self.tables[index].key for index in within]
+        raise PlanError(
+            f'unknown table "{key}": the tables are {known[:20]}{" and more" * (len(known) > 20)}.'
+        )
+
+    def recipes(self, plan: object, module_path: str | None = None) -> list[Any]:
+        """For each table, what a user's plan gives it as JSON, or None."""
+        if not isinstance(plan, Mapping):
+            raise PlanError(f"the plan is {plan!r}. Pass a ShardingPlan, or a dict of layouts.")
+        recipes: list[Any] = [None] * len(self.tables)
+        for key, value in plan.items():
+            # TorchRec's form is {module's path: (volume, module's plan)}.
+            nested = value[1] if isinstance(value, tuple) and len(value) == 2 else value
+            if isinstance(nested, Mapping):
+                entries = [(self.find(name, key), layout) for name, layout in nested.items()]
+            else:
+                entries = [(self.find(key, module_path), value)]
+            for index, layout in entries:
+                if module_path is not None and index not in self._within(module_path):
+                    continue
+                if recipes[index] is not None:
+                    raise PlanError(f'the plan gives table "{self.tables[index].key}" two layouts.')
+                recipes[index] = encode(self.tables[index].key, layout)
+        return recipes
+
+    def _within(self, module_path: str) -> list[int]:
+        prefix = f"{module_path}." if module_path else ""
+        found = [i for i, t in enumerate(self.tables) if f"{t.module_path}.".startswith(prefix)]
+        if not found:
+            paths = sorted({table.module_path for table in self.tables})
+            raise PlanError(f'there is no sharded module "{module_path}". There are {paths}.')
+        return found
+
+
+def _declare_table(
+    key: str, stream: str, path: str, module: _Collection[Any], config: TableConfig
+) -> TableDeclaration:
+    weight, shape = module._table_weight(config), (config.num_embeddings, config.embedding_dim)
+    if weight.shape != shape:
+        raise PlanError(
+            f'table "{key}" is declared {shape}, but its weight is {tuple(weight.shape)}.'
+        )
+    if weight.is_meta and config.init_fn is not None:
+        raise PlanError(
+            f'table "{key}" has an init_fn, which needs the whole table, but is on the meta '
+            "device. Build it on the CPU, or use weight_init_min and weight_init_max."
+        )
+    chosen = recorded_options(weight)
+    options = chosen or DEFAULT_OPTIONS
+    spec = {
+        "name": key,
+        "stream": stream,
+        "rows": config.num_embeddings,
+        "columns": config.embedding_dim,
+        "element_type": str(torch_dtype(config.data_type)).removeprefix("torch."),
+        "optimizer": options["optimizer"],
+        "initial_range": [float(config.get_weight_init_min()), float(config.get_weight_init_max())],
+        "initial_state": options.get("initial_accumulator_value", 0.0),
+    }
+    handle = nn.Parameter(torch.empty(0, device="cpu"), weight.requires_grad)
+    weight_key = join(path, module._tables_attribute, config.name, "weight")
+    return TableDeclaration(key, path, weight_key, config, options, bool(chosen), handle, spec)
+
+
+def _collection_spec(path: str, module: _Collection[Any], first_table: int) -> dict[str, Any]:
+    def pooling(config: TableConfig) -> str:
+        return (
+            config.pooling.value.lower() if isinstance(config, EmbeddingBagConfig) else "sequence"
+        )
+
+    return {
+        "name": f'module "{path}"' if path else "the root module",
+        "weighted": getattr(module, "_is_weighted", False),
+        "features": [
+            {"name": name, "table": first_table + table, "pooling": pooling(module._configs[table])}
+            for _, name, table in module._features
+        ],
+    }

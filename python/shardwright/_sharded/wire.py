@@ -1,0 +1,91 @@
+"""Moves the engine's bytes between ranks with `torch.distributed`."""
+
+from collections import deque
+from datetime import timedelta
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from shardwright._core import Memory
+
+_TAG = 0
+
+
+class _Channel:
+    """A Gloo group of our own, so that our messages never meet DDP's or the user's.
+
+    All models on one process group share it, since a group costs threads and sockets for ever.
+    """
+
+    def __init__(self, parent: dist.ProcessGroup, timeout: timedelta) -> None:
+        group = dist.new_group(
+            dist.get_process_group_ranks(parent),
+            timeout=timeout,
+            backend="gloo",
+            # Ranks outside a subgroup do not construct this model.
+            use_local_synchronization=parent is not dist.group.WORLD,
+        )
+        self.group: dist.ProcessGroup = group
+        # Each work keeps its tensor alive. After a failure they stay for good, as Gloo may yet
+        # write to them.
+        self.unfinished: deque[list[dist.Work]] = deque()
+        self.posted = 0
+        self.broken = False
+
+
+_channels: WeakKeyDictionary[dist.ProcessGroup, _Channel] = WeakKeyDictionary()
+_broken_channels: list[_Channel] = []
+
+
+class Wire:
+    """The transport that the Rust engine calls. Peers are ranks within the group."""
+
+    def __init__(self, parent: dist.ProcessGroup, timeout: timedelta | None) -> None:
+        self._timeout = timeout or _timeout_of(parent)
+        if parent not in _channels or _channels[parent].broken:
+            _channels[parent] = _Channel(parent, max(self._timeout, _timeout_of(parent)))
+        self._channel = _channels[parent]
+
+    def post(self, sends: list[tuple[int, Memory]], receives: list[tuple[int, Memory]]) -> int:
+        channel = self._usable_channel()
+        works: list[dist.Work] = []
+        channel.unfinished.append(works)
+        channel.posted += 1
+        try:
+            for start, messages in (channel.group.recv, receives), (channel.group.send, sends):
+                for peer, memory in messages:
+                    works.append(start([torch.frombuffer(memory, dtype=torch.uint8)], peer, _TAG))
+        except BaseException:
+            self._give_up()
+            raise
+        return channel.posted
+
+    def wait(self, ticket: int) -> None:
+        channel = self._usable_channel()
+        try:
+            while len(channel.unfinished) > channel.posted - ticket:
+                for work in channel.unfinished[0]:
+                    work.wait(self._timeout)
+                channel.unfinished.popleft()
+        except BaseException:
+            self._give_up()
+            raise
+
+    def _usable_channel(self) -> _Channel:
+        if self._channel.broken:
+            raise ConnectionError("an earlier exchange on this process group failed")
+        return self._channel
+
+    def _give_up(self) -> None:
+        self._channel.broken = True
+        _broken_channels.append(self._channel)
+
+
+def _timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """A new group does not inherit it, and PyTorch has no public way to read it."""
+    try:
+        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return dist.constants.default_pg_timeout
+    return timeout
