@@ -1,0 +1,32 @@
+"""The `shardwright` command. A subcommand's module, and so PyTorch, loads only when it runs."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from types import FrameType
+
+from shardwright._cli.arguments import parse_arguments
+from shardwright._cli.failure import RunError
+from shardwright._errors import ShardwrightError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    signal.signal(signal.SIGTERM, _exit_through_cleanup)
+    try:
+        arguments = parse_arguments(argv)
+        import_module(f"{__name__}.{arguments.command}").run(arguments)
+    except ShardwrightError as mistake:
+        print(f"shardwright: {' '.join(str(mistake).splitlines())}", file=sys.stderr)
+        return 2
+    except RunError as failure:
+        print(f"\nshardwright: {failure}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nshardwright: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _exit_through_cleanup(signal_number: int, frame: FrameType | None) -> None:
+    raise SystemExit(128 + signal_number)

@@ -1,0 +1,82 @@
+"""The click model: DeepFM (Guo et al., 2017), with numbers and times as further inputs."""
+
+import math
+
+import torch
+from torch import nn
+
+import shardwright as sw
+from shardwright._cli.batches import Batch
+from shardwright._cli.job import Job
+from shardwright._cli.tables import DEEP_WIDTH, Table
+
+_DEEP_INIT = 0.02
+# The wide weights learn fastest: they generalise from an id's first few rows, where the deep
+# ones would learn those rows by heart.
+_WIDE_LR = 0.4
+_DEEP_LR = 0.03
+_DENSE_LR = 1e-3
+# Far above rounding error, so that the order of additions, which the layout decides, stays unseen.
+_DENSE_EPS = 1e-5
+
+
+class DeepFM(nn.Module):
+    """Its tables are on `meta`, with their optimizers chosen, ready to be sharded."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        deep, wide = job.tables
+        self.tables = sw.EmbeddingBagCollection(
+            [_config(table, _DEEP_INIT) for table in deep] + [_config(table, 0) for table in wide],
+            device=torch.device("meta"),
+        )
+        # The largest gradient that one undecided example can give: an id that is seen once takes
+        # half a step, not a whole one.
+        eps = 0.5 / min(job.batch_size, job.dataset.training_rows)
+        for tables, lr in ((deep, _DEEP_LR), (wide, _WIDE_LR)):
+            weights = [self.tables.get_parameter(f"embedding_bags.{t.name}.weight") for t in tables]
+            sw.apply_optimizer_in_backward(sw.RowWiseAdagrad, weights, {"lr": lr, "eps": eps})
+
+        self._fields = len(deep)
+        dense_width = job.dataset.examples.dense.shape[1]
+        # SiLU, because at ReLU's kink a rounding error switches a gradient on or off.
+        self.mlp = nn.Sequential(
+            nn.Linear(self._fields * DEEP_WIDTH + dense_width, 64),
+            nn.SiLU(),
+            nn.Linear(64, 32),
+            nn.SiLU(),
+            nn.Linear(32, 1),
+        )
+        self.dense_weights = nn.Parameter(torch.zeros(dense_width))
+        # Starting at the base rate spares a rare label many steps.
+        rate = float(job.dataset.training_labels.mean())
+        self.bias = nn.Parameter(torch.tensor(math.log(rate / (1 - rate))))
+
+    def forward(self, batch: Batch) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
+        """Returns the loss, and as output that loss and the logits, both detached."""
+        pooled = self.tables(batch.ids).values()
+        deep, wide = pooled.split([self._fields * DEEP_WIDTH, self._fields], dim=1)
+        fields = deep.unflatten(1, (self._fields, DEEP_WIDTH))
+        first_order = self.bias + wide.sum(1) + batch.dense @ self.dense_weights
+        pairs = 0.5 * (fields.sum(1).square() - fields.square().sum(1)).sum(1)
+        logits = first_order + pairs + self.mlp(torch.cat([deep, batch.dense], 1)).squeeze(1)
+        loss = batch.loss_scale * nn.functional.binary_cross_entropy_with_logits(
+            logits, batch.labels, reduction="sum"
+        )
+        return loss, (loss.detach(), logits.detach())
+
+
+def dense_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.Adam(model.parameters(), lr=_DENSE_LR, eps=_DENSE_EPS)
+
+
+def _config(table: Table, init: float) -> sw.EmbeddingBagConfig:
+    return sw.EmbeddingBagConfig(
+        name=table.name,
+        num_embeddings=table.rows,
+        embedding_dim=table.width,
+        feature_names=[table.feature],
+        pooling=sw.PoolingType.MEAN,
+        weight_init_min=-init,
+        weight_init_max=init,
+    )

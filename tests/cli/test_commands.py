@@ -1,0 +1,124 @@
+"""`shardwright train` and `shardwright demo`, end to end."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from shardwright._cli.demo import compare
+from shardwright._cli.failure import RunError
+from shardwright._cli.job import Result
+
+DATA = Path(__file__).parents[3] / "shared" / "data"
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the sample data is not in ../shared")
+
+
+def shardwright(*arguments, launcher=(), code=0):
+    command = [sys.executable, *launcher, "-m", "shardwright", *map(str, arguments)]
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback} if launcher else None
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
+    assert done.returncode == code, done.stderr
+    return done
+
+
+def train(*arguments, **options):
+    done = shardwright("train", *arguments, "--json", **options)
+    return json.loads(done.stdout), done.stderr
+
+
+@pytest.fixture(scope="module")
+def small_run(clicks):
+    # An epoch's last batch is a single row, which leaves the other workers with none.
+    return [clicks, "--label=clicked", "--batch-size=45", "--epochs=3"]
+
+
+@pytest.fixture(scope="module")
+def alone(small_run):
+    return train(*small_run, "--workers=1")[0]
+
+
+def test_it_learns(alone):
+    assert alone.keys() == {"rows", "steps", "loss", "auc", "reshards"}
+    assert (alone["rows"], alone["steps"], alone["reshards"]) == (451, 30, [])
+    assert alone["auc"] > 0.8
+
+
+def test_workers_and_layouts_do_not_change_the_result(small_run, alone, plan_file):
+    layouts = {
+        30: "table_wise",
+        0: "data_parallel",
+        5: "row_wise",
+        10: "column_wise",
+        20: plan_file(),
+    }
+    flags = [f"--reshard={step}:{layout}" for step, layout in layouts.items()]
+    result, log = train(*small_run, "--workers=3", *flags)
+    assert result["loss"] == pytest.approx(alone["loss"], abs=1e-5)
+    assert [reshard["step"] for reshard in result["reshards"]] == sorted(layouts)
+    # Leaving a replicated layout moves nothing, as each rank has all of the rows.
+    assert [r["bytes_moved"] > 0 for r in result["reshards"]] == [True, False, True, True, True]
+    assert log.count("Before:") == log.count("After:") == 5
+
+
+def test_a_plan_with_a_gap_is_refused_before_training(small_run, plan_file):
+    done = shardwright("train", *small_run, f"--reshard=30:{plan_file(rows=19)}", code=2)
+    [line] = done.stderr.splitlines()
+    assert "plan.json" in line
+    assert "gap" in line
+
+
+def test_under_torchrun(small_run, alone):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    result, log = train(*small_run, "--reshard=5:row_wise", launcher=torchrun)
+    assert result["loss"] == pytest.approx(alone["loss"], abs=1e-5)
+    assert log.count("on 2 workers") == 1
+
+
+@needs_data
+def test_movietweetings():
+    csv, parquet = (
+        DATA / "movietweetings" / f"movietweetings-100k.{suffix}"
+        for suffix in ("csv.gz", "parquet")
+    )
+    flags = ["--label=liked", "--ignore=rating"]
+    reshards = ["--reshard=20:column_wise", "--reshard=40:row_wise"]
+    resharded, _ = train(csv, *flags, "--workers=2", *reshards)
+    steady, _ = train(parquet, *flags, "--workers=1")
+    assert resharded["auc"] >= 0.76
+    assert resharded["loss"] == pytest.approx(steady["loss"], abs=1e-3)
+    assert [(r["step"], r["bytes_moved"] > 0) for r in resharded["reshards"]] == [
+        (20, True),
+        (40, True),
+    ]
+
+
+@needs_data
+def test_a_rare_label_that_is_absent_from_the_held_out_rows():
+    result, log = train(DATA / "as-saved" / "obd_men.csv", "--label=click")
+    assert result["auc"] is None
+    assert result["loss"] < 0.02
+    assert "all held-out rows have the same label" in log
+
+
+def test_demo():
+    out = shardwright("demo").stdout
+    for part in ("generated", "on 2 workers", "resharded to column_wise", "The losses match"):
+        assert part in out
+
+
+@pytest.mark.parametrize(
+    "change", [{"loss": 0.501}, {"step_losses": [0.7, 0.601]}, {"loss": float("nan")}]
+)
+def test_demo_fails_when_the_losses_differ(change):
+    steady = Result(loss=0.5, auc=0.8, step_losses=[0.7, 0.6], reshards=[])
+    with pytest.raises(RunError, match="do not match"):
+        compare(replace(steady, **change), steady)
