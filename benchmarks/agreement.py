@@ -53,7 +53,7 @@ def _observe(subject: Subject, traffic: Traffic) -> Values:
     work, before, seen = subject.setup.work, _sample(subject, traffic), {}
     for step in range(STEPS):
         where = f"of rank {subject.rank} in step {step}"
-        parts = [part.detach() for part in subject.step_for(traffic, step)()]
+        parts = [part.detach() for part in subject.step_for(traffic, step, checked=True)()]
         output = torch.cat(parts, dim=0 if work == "sequence" else 1)
         seen[f"the output {where}"] = output[:: len(output) // _SAMPLED_ROWS | 1].numpy().copy()
         if subject.dense:

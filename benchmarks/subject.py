@@ -69,8 +69,9 @@ class Subject(ABC):
             self._gradients[traffic] = output_gradient(self.setup, traffic)
         return self._gradients[traffic]
 
-    def step_for(self, traffic: Traffic, number: int) -> Step:
-        return self.prepare(make_batch(self.setup.tables, traffic, self.rank, number), traffic)
+    def step_for(self, traffic: Traffic, number: int, *, checked: bool = False) -> Step:
+        batch = make_batch(self.setup.tables, traffic, self.rank, number)
+        return self.prepare(batch._replace(checked=checked), traffic)
 
     def train(self, step: Step) -> None:
         step()

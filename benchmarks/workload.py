@@ -64,6 +64,7 @@ class Batch(NamedTuple):
     lengths: Tensor
     ids_per_table: list[int]
     labels: Tensor
+    checked: bool = False  # Its step is compared with another system's, and is not timed.
 
 
 def standard_tables(settings: Settings, count: int = 8) -> list[Table]:

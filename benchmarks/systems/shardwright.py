@@ -2,10 +2,10 @@
 
 from functools import partial
 
-import shardwright as sw
 import torch
 from torch import Tensor, nn
 
+import shardwright as sw
 from benchmarks.subject import Step, Subject, Tile
 from benchmarks.systems.click_model import ClickModel, forward_and_backward
 from benchmarks.workload import EPS, LEARNING_RATE, Batch, Plan, Traffic
@@ -38,7 +38,7 @@ class Shardwright(Subject):
         names, work = self.setup.names, self.setup.work
         features = sw.KeyedJaggedTensor.from_lengths_sync(names, batch.ids, batch.lengths)
         if self.dense:
-            return partial(forward_and_backward, self.model, self.dense, features, batch.labels)
+            return partial(forward_and_backward, self.model, self.dense, features, batch)
         if work == "forward":
             return partial(self._forward, features)
         gradient = self.gradient(traffic)
@@ -67,7 +67,7 @@ class Shardwright(Subject):
         return {name: str(self.model.plan[name]) for name in self.setup.names}
 
 
-def _layouts(plan: Plan) -> dict[str, sw.Layout]:
+def _layouts(plan: Plan) -> dict[str, object]:
     return {
         name: sw.table_wise(rank) if kind == "table_wise" else getattr(sw, kind)()
         for name, (kind, rank) in plan.items()

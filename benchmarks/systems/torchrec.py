@@ -85,7 +85,7 @@ class TorchRec(Subject):
     def prepare(self, batch: Batch, traffic: Traffic) -> Step:
         names = self.setup.names
         features = torchrec.KeyedJaggedTensor.from_lengths_sync(names, batch.ids, batch.lengths)
-        return partial(forward_and_backward, self.model, self.dense, features, batch.labels)
+        return partial(forward_and_backward, self.model, self.dense, features, batch)
 
     def reshard(self, changes: Plan) -> None:
         self.layouts.update(changes)
