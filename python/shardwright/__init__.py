@@ -27,6 +27,7 @@ _NAMES_BY_MODULE = {
     "_modules.configs": ["DataType", "EmbeddingBagConfig", "EmbeddingConfig", "PoolingType"],
     "_modules.optimizers": ["RowWiseAdagrad", "apply_optimizer_in_backward"],
     "_model.parallel": ["DistributedModelParallel"],
+    "_model.pipeline": ["TrainPipelineSparseDist"],
     "_model.reports": ["ReshardReport"],
     "_sharded.sharders": [
         "EmbeddingBagCollectionSharder",
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from shardwright._layout import table_row_wise as table_row_wise
     from shardwright._layout import table_wise as table_wise
     from shardwright._model.parallel import DistributedModelParallel as DistributedModelParallel
+    from shardwright._model.pipeline import TrainPipelineSparseDist as TrainPipelineSparseDist
     from shardwright._model.reports import ReshardReport as ReshardReport
     from shardwright._modules.collections import EmbeddingBagCollection as EmbeddingBagCollection
     from shardwright._modules.collections import EmbeddingCollection as EmbeddingCollection

@@ -40,13 +40,13 @@ pub struct Engine {
     interruption: Interruption,
 }
 
-type ModeArgument = (usize, bool, bool, bool);
+type ModeArgument = (usize, bool, bool, bool, bool);
 type Output = (Memory, (usize, usize));
 type ProgressResult = (usize, usize, usize, Vec<usize>);
 type View = (&'static str, Interval, Interval, Option<Memory>);
 
-fn mode((collection, training, records_gradients, learns_weights): ModeArgument) -> Mode {
-    Mode { collection, training, records_gradients, learns_weights }
+fn mode((collection, training, records_gradients, syncs, learns_weights): ModeArgument) -> Mode {
+    Mode { collection, training, records_gradients, syncs, learns_weights }
 }
 
 fn progress(Progress { slices, slices_done, bytes_moved, tables }: Progress) -> ProgressResult {
@@ -202,13 +202,18 @@ impl Engine {
         self.with(py, |engine| engine.begin_move(request).map(progress))
     }
 
-    fn advance_move(&self, py: Python<'_>, problem: Option<String>) -> PyResult<ProgressResult> {
-        let interruption = problem.map(Error::Reshard).map_or(Ok(()), Err);
-        self.with(py, |engine| engine.advance_move(interruption).map(progress))
+    fn advance_move(&self, py: Python<'_>, show: Py<PyAny>) -> PyResult<ProgressResult> {
+        // A progress bar's trouble must not stop a move.
+        let show =
+            |fraction| drop(self.interruption.guard(|py| show.call1(py, (fraction,)).map(drop)));
+        self.with(py, |engine| engine.advance_move(&show).map(progress))
     }
 
-    fn cancel_move(&self, py: Python<'_>) -> PyResult<()> {
-        self.with(py, core::Engine::cancel_move)
+    fn end_move(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |engine| {
+            engine.end_move();
+            Ok(())
+        })
     }
 
     fn step(&self, py: Python<'_>, table: usize) -> PyResult<u64> {

@@ -9,6 +9,7 @@
 #[cfg(not(all(unix, target_pointer_width = "64")))]
 compile_error!("Shardwright needs a 64-bit Unix: it reserves addresses for whole tables");
 
+mod digest;
 mod engine;
 mod error;
 mod kernel;

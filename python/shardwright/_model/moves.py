@@ -4,60 +4,128 @@ import json
 import time
 from collections.abc import Callable
 from numbers import Integral
+from typing import NamedTuple
 
 from shardwright import _core
 from shardwright._errors import ConfigError, ReshardError, ShardwrightError, attempt
+from shardwright._model.progress_bar import LateProgressBar
 from shardwright._model.reports import ReshardReport
 from shardwright._sharded.backward import in_backward
 from shardwright._sharded.engine import Engine
 
 
-class Move:
-    """A reshard under way."""
+class Pace(NamedTuple):
+    """How a move is cut into slices."""
+
+    argument: str
+    """`slices`, `max_extra_bytes` or `bytes_per_step`."""
+    amount: object
+
+
+class ReshardHandle:
+    """A move under way. Its properties are the same on every rank."""
 
     def __init__(
         self,
         engine: Engine,
         plan: object,
         module_path: str | None,
-        pace: tuple[str, object],
+        pace: Pace,
         tell_sharders: Callable[[list[int]], None],
     ) -> None:
-        def request() -> bytes:
-            if in_backward():
-                raise ConfigError("a reshard cannot start within a backward pass.")
-            name, amount = pace
-            if isinstance(amount, bool) or not isinstance(amount, Integral) or int(amount) < 0:
-                raise ConfigError(f"{name}={amount!r} must be a whole number, and not negative.")
-            recipes = engine.declarations.recipes(plan, module_path)
-            return json.dumps([recipes, {name: min(int(amount), 2**63)}]).encode()
-
         started = time.perf_counter_ns()
         self._engine, self._tell_sharders = engine, tell_sharders
-        self._slices_done, self._slices, self._bytes, self._tables = engine.core.begin_move(
-            attempt(request)
-        )
-        self._nanoseconds = time.perf_counter_ns() - started
+        request = attempt(lambda: _request(engine, plan, module_path, pace))
+        try:
+            self._slices_done, self._slices, self._bytes, self._tables = engine.core.begin_move(
+                request
+            )
+        except _core.ContactLost as error:
+            raise ReshardError(str(error)) from None
+        self._over = False
+        self._last_step: int | None = None
+        self._nanoseconds = 0
+        self._own_nanoseconds = time.perf_counter_ns() - started
+
+    @property
+    def done(self) -> bool:
+        """Whether the move is over: complete, cancelled, or stopped by an error."""
+        return self._over
+
+    @property
+    def progress(self) -> float:
+        """The fraction that has moved, from 0 to 1."""
+        return self._slices_done / self._slices
+
+    @property
+    def report(self) -> ReshardReport:
+        """What has moved so far."""
+        tables = self._tables if self._slices_done else []
+        keys = [self._engine.declarations.tables[table].key for table in tables]
+        return ReshardReport(self._bytes, self._nanoseconds / 1e9, keys)
 
     def finish(self) -> ReshardReport:
-        """Collective. Moves all that is left."""
+        """Collective. Moves all that is left, now."""
+        if not self._over:
+            with LateProgressBar("reshard", shown=self._engine.rank == 0) as bar:
+                self._advance(self._slices, bar.show)
+        return self.report
+
+    def cancel(self) -> ReshardReport:
+        """Collective. Stops at the layout reached, which `model.plan` shows."""
+        if not self._over:
+            self._agree("cancelling a reshard", 0)
+            self._end()
+        return self.report
+
+    def _step(self) -> None:
+        """Collective. Moves one slice, unless this training step has had its own."""
+        if not self._over and self._last_step != self._engine.steps:
+            self._last_step = self._engine.steps
+            self._advance(self._slices_done + 1, lambda _: None)
+
+    def _advance(self, until: int, show: Callable[[float], None]) -> None:
+        def show_slice(fraction: float) -> None:
+            show((self._slices_done + fraction) / self._slices)
+
         started, before = time.perf_counter_ns(), self._slices_done
         try:
-            while self._slices_done < self._slices:
-                self._slices_done, _, self._bytes, _ = self._engine.core.advance_move(None)
-        except ReshardError:
+            while self._slices_done < until:
+                self._slices_done, _, self._bytes, _ = self._engine.core.advance_move(show_slice)
+        except BaseException as error:
+            if not isinstance(error, _core.BatchError):  # A mismatched call changes nothing.
+                self._end()
             if self._slices_done > before:
                 self._tell_sharders(self._tables)
             raise
+        if self._slices_done == self._slices:
+            self._end()
         problem = attempt(lambda: self._tell_sharders(self._tables))
-        elapsed = self._nanoseconds + time.perf_counter_ns() - started
+        if problem is not None:
+            problem = f"the tables moved, but a sharder's reshard failed: {problem}"
+        self._own_nanoseconds += time.perf_counter_ns() - started
+        self._nanoseconds = max(self._agree("the end of a slice", problem or self._own_nanoseconds))
+
+    def _agree(self, name: str, number: int | str) -> list[int]:
         try:
-            pauses = self._engine.core.agree("the end of a reshard", problem or elapsed)
-        except _core.ContactLost as error:
-            raise ReshardError(str(error)) from None
+            return self._engine.core.agree(name, number)
+        except _core.BatchError:
+            raise
         except ShardwrightError as error:
-            raise ReshardError(
-                f"the tables moved, but a sharder's reshard failed: {error}"
-            ) from None
-        keys = [self._engine.declarations.tables[table].key for table in self._tables]
-        return ReshardReport(self._bytes, max(pauses) / 1e9, keys)
+            raise ReshardError(str(error)) from None
+
+    def _end(self) -> None:
+        self._over = True
+        self._engine.core.end_move()
+
+
+def _request(engine: Engine, plan: object, module_path: str | None, pace: Pace) -> bytes:
+    if in_backward():
+        raise ConfigError("a reshard cannot start within a backward pass.")
+    argument, amount = pace
+    if isinstance(amount, float) and amount.is_integer():  # Such as 1e9.
+        amount = int(amount)
+    if isinstance(amount, bool) or not isinstance(amount, Integral) or int(amount) < 0:
+        raise ConfigError(f"{argument}={amount!r} must be a whole number, and not negative.")
+    recipes = engine.declarations.recipes(plan, module_path)
+    return json.dumps([recipes, {argument: min(int(amount), 2**63)}]).encode()

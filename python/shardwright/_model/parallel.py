@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, Self
 
 import torch
@@ -14,18 +15,20 @@ from shardwright._errors import attempt
 from shardwright._layout import ShardingPlan
 from shardwright._model import trees
 from shardwright._model.dense import replicate
-from shardwright._model.moves import Move
+from shardwright._model.moves import Pace, ReshardHandle
 from shardwright._model.reports import ReshardReport, Stats
-from shardwright._model.sharding import Options, Sharding
+from shardwright._model.sharding import Options, Sharding, tell_sharders
 from shardwright._model.world import World
 from shardwright._sharded.arrays import LocalTile, TableArray
+from shardwright._sharded.backward import in_backward
 from shardwright._sharded.fused_optimizer import TableStates
 from shardwright._sharded.sharders import (
     EmbeddingBagCollectionSharder,
     EmbeddingCollectionSharder,
     ModuleSharder,
-    sharder_for,
 )
+
+_BYTES_PER_STEP_AND_RANK = 4 << 20
 
 
 class DistributedModelParallel(nn.Module):
@@ -72,6 +75,7 @@ class DistributedModelParallel(nn.Module):
         self._ddp_kwargs = dict(ddp_kwargs or {})
         self._ddp: DistributedDataParallel | None
         self._ddp_may_block = False
+        self._gradual_move: ReshardHandle | None = None
         # The user's model is not a child. Its children are ours, so no name gains a prefix.
         root = sharding.root
         vars(self).update(_root=root, _ddp=None, training=root.training)
@@ -116,6 +120,9 @@ class DistributedModelParallel(nn.Module):
             gradients = "on" if torch.is_grad_enabled() else "off"
             self._engine.core.agree(f"a forward of the model (gradients {gradients})", 0)
             self._ddp_may_block = not torch.is_grad_enabled()
+        starts_a_step = self.training and torch.is_grad_enabled() and not in_backward()
+        if self._gradual_move is not None and starts_a_step:
+            self._gradual_move._step()
         output = (self._root if self._ddp is None else self._ddp)(*args, **kwargs)
         if torch.is_grad_enabled():
             recorder.watch((tensor for _, tensor in trees.find(output, torch.Tensor)), syncs)
@@ -133,29 +140,42 @@ class DistributedModelParallel(nn.Module):
             recorder.syncs = before
 
     def reshard(
-        self, plan: Mapping[str, Any], sharded_module_fqn: str | None = None
+        self,
+        plan: Mapping[str, Any],
+        sharded_module_fqn: str | None = None,
+        *,
+        max_extra_bytes: int | None = None,
     ) -> ReshardReport:
         """Collective. Moves tables and their optimizer state to new layouts, bit for bit.
 
         A table that `plan` leaves out stays put. With `sharded_module_fqn`, the plan's keys are
         those of that module's tables.
+
+        Without `max_extra_bytes` the move is atomic. With it, the move goes in slices, so that no
+        rank needs more than that beyond the larger of what it holds before and after.
         """
-        return self._reshard(plan, sharded_module_fqn, slices=1)
+        budget = Pace("max_extra_bytes", max_extra_bytes)
+        pace = Pace("slices", 1) if max_extra_bytes is None else budget
+        return self._begin_move(plan, sharded_module_fqn, pace).finish()
 
-    def _reshard(
-        self, plan: Mapping[str, Any], module_path: str | None = None, *, slices: int
-    ) -> ReshardReport:
-        return Move(
-            self._engine, plan, module_path, ("slices", slices), self._tell_sharders
-        ).finish()
+    def begin_reshard(
+        self, plan: Mapping[str, Any], *, bytes_per_step: int | None = None
+    ) -> ReshardHandle:
+        """Collective. Starts a move that takes one slice at the start of each training step.
 
-    def _tell_sharders(self, tables: list[int]) -> None:
-        plan, moved = self.plan, set(tables)
-        for sharded in self._sharded_modules:
-            module_type = vars(sharded.module)["unsharded_module_type"]
-            sharder = sharder_for(module_type, self._sharders)
-            if sharder is not None and not moved.isdisjoint(sharded.tables.values()):
-                sharder.reshard(sharded.module, sharded.plan(plan))
+        A slice copies at most `bytes_per_step` over all ranks: by default, 4 MiB for each rank.
+        """
+        default = _BYTES_PER_STEP_AND_RANK * self._world.size
+        pace = Pace("bytes_per_step", default if bytes_per_step is None else bytes_per_step)
+        self._gradual_move = self._begin_move(plan, None, pace)
+        return self._gradual_move
+
+    def _reshard(self, plan: Mapping[str, Any], *, slices: int) -> ReshardReport:
+        return self._begin_move(plan, None, Pace("slices", slices)).finish()
+
+    def _begin_move(self, plan: object, module_path: str | None, pace: Pace) -> ReshardHandle:
+        tell = partial(tell_sharders, self._engine, self._sharded_modules, self._sharders)
+        return ReshardHandle(self._engine, plan, module_path, pace, tell)
 
     def local_tiles(self, table: str) -> list[LocalTile]:
         """This rank's tiles of a table: `rows`, `columns`, `device`, and `weight`, a view."""

@@ -49,6 +49,17 @@ class ShardedModule:
         return ShardingPlan({name: layouts[index] for name, index in self.tables.items()})
 
 
+def tell_sharders(
+    engine: Engine, modules: list[ShardedModule], sharders: list[ModuleSharder], moved: list[int]
+) -> None:
+    """Calls `reshard` on the sharder of each module that has one of the moved tables."""
+    plan, tables = engine.plan(), set(moved)
+    for sharded in modules:
+        sharder = sharder_for(vars(sharded.module)["unsharded_module_type"], sharders)
+        if sharder is not None and not tables.isdisjoint(sharded.tables.values()):
+            sharder.reshard(sharded.module, sharded.plan(plan))
+
+
 class Sharding:
     """Collective. Each stage's outcome is shared, so that every rank raises or none does."""
 

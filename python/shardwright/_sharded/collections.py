@@ -79,7 +79,7 @@ class ShardedCollection(_Collection[Any]):
             raise ShardwrightError(
                 "this module works once DistributedModelParallel is constructed."
             )
-        return self._engine.look_up(self._index, batch, self.training, None)
+        return self._engine.look_up(self._index, batch, self.training)
 
 
 class ShardedEmbeddingBagCollection(ShardedCollection, EmbeddingBagCollection):
@@ -104,11 +104,12 @@ class ShardedEmbeddingCollection(ShardedCollection, EmbeddingCollection):
 
 def sharded_copy(module: _Collection[Any]) -> ShardedCollection:
     """A module with the same attributes, children and hooks, and no tables until it is bound."""
-    copy = nn.Module.__new__(_sharded_type(type(module)))
+    unsharded: type = type(module)
+    copy = nn.Module.__new__(_sharded_type(unsharded))
     for name, value in vars(module).items():
         vars(copy)[name] = value.copy() if isinstance(value, dict | set) else value
     copy.add_module(module._tables_attribute, nn.ModuleDict())
-    copy.unsharded_module_type = type(module)
+    copy.unsharded_module_type = unsharded
     return copy
 
 

@@ -1,6 +1,7 @@
 """One engine holds all of a model's tables on this rank. Sharded modules are adapters onto it."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
@@ -48,6 +49,8 @@ class Engine:
         self.recorder = Recorder(self._update)
         self.steps = 0
         """The backward passes that all ranks have completed together."""
+        self.intercept: Callable[[int, bool, object], _core.Request | None] | None = None
+        """A pipeline's: it sees each look-up, and may have sent its ids ahead."""
         self._anchor = torch.empty(0, device="cpu", requires_grad=True)
         self._profiling = False
 
@@ -55,7 +58,7 @@ class Engine:
     def core(self) -> _core.Engine:
         """The Rust engine, in step with PyTorch's thread count and profiler."""
         _core.Engine.set_threads(torch.get_num_threads())
-        if torch.autograd._profiler_enabled() != self._profiling:
+        if torch._C._autograd._profiler_enabled() != self._profiling:
             self._profiling = not self._profiling
             self._core.set_observer(PhaseMarker() if self._profiling else None)
         return self._core
@@ -64,11 +67,12 @@ class Engine:
         return ShardingPlan.from_json(self._core.plan())
 
     def look_up(
-        self, collection: int, batch: object, training: bool, prefetched: _core.Request | None
+        self, collection: int, batch: object, training: bool
     ) -> tuple[_core.Call, list[torch.Tensor]]:
         """Collective. One output for a pooled collection, and one for each sequence feature."""
         syncs = self.recorder.begin_forward()
-        mode, arrays, weights = self._arguments(collection, batch, training)
+        mode, arrays, weights = self._arguments(collection, batch, training, syncs)
+        prefetched = None if self.intercept is None else self.intercept(collection, training, batch)
         call, buffers = self.core.forward(mode, arrays, prefetched)
         outputs = [to_tensor(memory, "float32", shape) for memory, shape in buffers]
         tables = (self.declarations.tables[i] for i in self.declarations.tables_of[collection])
@@ -83,15 +87,15 @@ class Engine:
 
     def prefetch(self, collection: int, batch: object, training: bool) -> _core.Request | None:
         """Collective. Sends a later look-up's ids on their way."""
-        mode, arrays, _ = self._arguments(collection, batch, training)
+        mode, arrays, _ = self._arguments(collection, batch, training, self.recorder.syncs)
         return self.core.prefetch(mode, arrays)
 
     def _arguments(
-        self, collection: int, batch: object, training: bool
+        self, collection: int, batch: object, training: bool, syncs: bool
     ) -> "tuple[_Mode, _Batch | str, torch.Tensor | None]":
         weighted = self.declarations.collection_specs[collection]["weighted"]
         weights = learned_weights(batch, weighted)
-        mode = (collection, training, torch.is_grad_enabled(), weights is not None)
+        mode = (collection, training, torch.is_grad_enabled(), syncs, weights is not None)
         return mode, batch_arrays(batch, weighted, self.rank), weights
 
     def _update(self, recorded: list[Recorded]) -> None:

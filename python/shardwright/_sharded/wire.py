@@ -2,6 +2,7 @@
 
 from collections import deque
 from datetime import timedelta
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,7 +27,7 @@ class _Channel:
             # Ranks outside a subgroup do not construct this model.
             use_local_synchronization=parent is not dist.group.WORLD,
         )
-        self.group: dist.ProcessGroup = group
+        self.group = cast(dist.ProcessGroup, group)
         # Each work keeps its tensor alive. After a failure they stay for good, as Gloo may yet
         # write to them.
         self.unfinished: deque[list[dist.Work]] = deque()

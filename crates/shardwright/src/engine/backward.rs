@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 
 use super::norms::share_norms;
 use super::stats::Phase;
-use super::{Engine, Plan, digest};
+use super::{Engine, Plan};
+use crate::digest::digest;
 use crate::error::{Error, Result, ensure};
 use crate::kernel::{Bags, Gradient, Part, Pool, Rule, Totals, VectorPath};
 use crate::layout::{Device, Tile};

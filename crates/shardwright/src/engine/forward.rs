@@ -21,6 +21,8 @@ pub struct Mode {
     pub collection: usize,
     pub training: bool,
     pub records_gradients: bool,
+    /// False where the backward pass will only hold its gradients for a later one.
+    pub syncs: bool,
     /// Whether the per-id weights need gradients.
     pub learns_weights: bool,
 }
@@ -45,12 +47,15 @@ pub struct Request {
     flight: InFlight,
     /// Its number among the prefetched ones, from 1. Others have 0.
     serial: u64,
+    /// Of a prefetched batch.
+    fingerprint: u64,
 }
 
 impl Engine {
     /// Collective. Looks up a batch, and returns the call with its outputs.
     ///
-    /// `prefetched` is used if every rank brings the same, and it still fits the mode and the plan.
+    /// `prefetched` is used if every rank brings the same, and the batch and the plan
+    /// are still what they were.
     pub fn forward(
         &mut self,
         mode: Mode,
@@ -60,9 +65,14 @@ impl Engine {
         release_idle_buffers();
         self.metered(Phase::Route, |engine| {
             let operation = engine.operation(engine.describe("forward", mode), Error::Batch);
-            let epoch = engine.plan.epoch;
-            let prefetched =
-                prefetched.filter(|r| r.mode == mode && r.outgoing.call.epoch == epoch);
+            let asks_for = |mode: Mode| (mode.collection, mode.learns_weights);
+            let prefetched = prefetched.filter(|request| {
+                let unchanged =
+                    raw.as_ref().is_ok_and(|raw| raw.fingerprint() == request.fingerprint);
+                unchanged
+                    && asks_for(request.mode) == asks_for(mode)
+                    && request.outgoing.call.epoch == engine.plan.epoch
+            });
             let mut request = match prefetched {
                 Some(request) => engine.confirm_prefetched(&operation, request)?,
                 None => engine.request(&operation, mode, &raw)?,
@@ -81,8 +91,10 @@ impl Engine {
         self.metered(Phase::Route, |engine| {
             let operation = engine.operation(engine.describe("prefetch", mode), Error::Call);
             engine.prefetches += 1;
+            let (serial, fingerprint) =
+                (engine.prefetches, raw.as_ref().map_or(0, RawBatch::fingerprint));
             match engine.request(&operation, mode, &raw) {
-                Ok(request) => Ok(request.map(|r| Request { serial: engine.prefetches, ..r })),
+                Ok(request) => Ok(request.map(|r| Request { serial, fingerprint, ..r })),
                 Err(Error::Batch(_)) => Ok(None),
                 Err(error) => Err(error),
             }
@@ -94,7 +106,11 @@ impl Engine {
             "a {verb} of {} ({} mode, gradients {})",
             self.collections[mode.collection].name,
             if mode.training { "train" } else { "eval" },
-            if mode.records_gradients { "on" } else { "off" }
+            match (mode.records_gradients, mode.syncs) {
+                (false, _) => "off",
+                (true, false) => "held by no_sync()",
+                (true, true) => "on",
+            }
         )
     }
 
@@ -126,7 +142,7 @@ impl Engine {
         }
         let sizes: Vec<_> = told.iter().map(|announcement| announcement.size).collect();
         let flight = self.peers.post(outbox, &sizes)?;
-        Ok(Some(Request { mode, outgoing, flight, serial: 0 }))
+        Ok(Some(Request { mode, outgoing, flight, serial: 0, fingerprint: 0 }))
     }
 
     fn confirm_prefetched(

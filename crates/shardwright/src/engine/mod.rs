@@ -14,7 +14,6 @@ mod stats;
 #[cfg(test)]
 mod tests;
 
-use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 pub use backward::Recorded;
@@ -137,11 +136,4 @@ impl Engine {
         let describe = &|_| "the model that it is calling".to_owned();
         Operation { name: name.into(), error, facts: vec![self.identity], describe }
     }
-}
-
-/// A hash that is the same in every process.
-fn digest(value: &impl Hash) -> u64 {
-    let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }

@@ -6,15 +6,17 @@
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::Engine;
 use super::headroom::ram_by_rank;
 use super::setup::agree_on_layouts;
 use super::stats::Phase;
-use super::{Engine, digest};
+use crate::digest::digest;
 use crate::error::{Error, Result, ensure};
 use crate::layout::{Device, Layout, Recipe};
 use crate::peers::Operation;
 use crate::reshard::{Courier, Ends, STAGING_BYTES, Schedule, Slicing, Whole, transfers};
 use crate::route::Routes;
+use crate::table::Table;
 
 /// How a move is cut into slices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
@@ -25,7 +27,7 @@ pub enum Pace {
     /// The most memory that a rank may take beyond the larger of its before and after.
     MaxExtraBytes(usize),
     /// The most that a slice may copy, over all ranks.
-    BytesPerSlice(usize),
+    BytesPerStep(usize),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -70,7 +72,7 @@ impl Engine {
         // From here on every rank has the same input, so all reach the same verdict unaided.
         let (slicing, staging_bytes) = match pace {
             Pace::Slices(count) => (Slicing::Count(count), STAGING_BYTES),
-            Pace::BytesPerSlice(bytes) => (Slicing::BytesInAll(bytes), STAGING_BYTES),
+            Pace::BytesPerStep(bytes) => (Slicing::BytesInAll(bytes), STAGING_BYTES),
             Pace::MaxExtraBytes(bytes) => {
                 let staging_bytes = STAGING_BYTES.min(bytes / 4);
                 (Slicing::BytesPerRank(bytes - staging_bytes), staging_bytes)
@@ -85,23 +87,25 @@ impl Engine {
         Ok(progress)
     }
 
-    /// Collective. Moves the next slice. After an error the move is over, at the layout reached.
-    /// `interruption` is the caller's reason to stop, if it has one.
-    pub fn advance_move(&mut self, interruption: Result<()>) -> Result<Progress> {
+    /// Collective. Moves the next slice, and calls `show` with the fraction of it that is done.
+    /// After any error but a mismatched call, the move is over, at the layout reached.
+    pub fn advance_move(&mut self, show: &dyn Fn(f64)) -> Result<Progress> {
         let Some(mut moving) = self.moving.take() else {
             return Err(Error::Reshard("no move is under way.".into()));
         };
-        self.metered(Phase::Reshard, |engine| engine.move_slice(&mut moving, interruption))?;
+        let outcome = self.metered(Phase::Reshard, |engine| engine.move_slice(&mut moving, show));
         let progress = moving.progress.clone();
-        self.moving = (progress.slices_done < progress.slices).then_some(moving);
-        Ok(progress)
+        let goes_on = match outcome {
+            Ok(()) => progress.slices_done < progress.slices,
+            Err(ref error) => matches!(error, Error::Mismatch(_)),
+        };
+        self.moving = goes_on.then_some(moving);
+        outcome.map(|()| progress)
     }
 
-    /// Collective. Ends the move at the layout reached.
-    pub fn cancel_move(&mut self) -> Result<()> {
-        self.peers.agree(&self.operation("cancelling a reshard", Error::Reshard), Ok(()))?;
+    /// Ends the move at the layout reached. Every rank must do so after the same slice.
+    pub fn end_move(&mut self) {
         self.moving = None;
-        Ok(())
     }
 
     fn resolve(&self, recipes: &[Option<Value>]) -> Result<Vec<Layout>> {
@@ -110,31 +114,29 @@ impl Engine {
             Reshard,
             "another move is under way. Call finish() or cancel() on its handle first."
         );
-        let resolve = |((table, present), recipe): ((_, &Layout), &Option<Value>)| {
+        let resolve = |((table, present), recipe): ((&Table, &Layout), &Option<Value>)| {
             let Some(json) = recipe else { return Ok(present.clone()) };
             let layout = Recipe::from_json(json, table)?.resolve(
                 table,
                 self.world,
                 present.main_device(),
             )?;
-            for (_, tile) in layout.tiles_on(self.peers.rank) {
-                self.stores.get(tile.device)?;
-            }
+            self.stores.check(&table.name, &layout, self.peers.rank)?;
             Ok(layout)
         };
         self.tables.iter().zip(&self.plan.layouts).zip(recipes).map(resolve).collect()
     }
 
-    fn move_slice(&mut self, moving: &mut Move, interruption: Result<()>) -> Result<()> {
+    fn move_slice(&mut self, moving: &mut Move, show: &dyn Fn(f64)) -> Result<()> {
         let (slice, slices) = (moving.progress.slices_done + 1, moving.progress.slices);
         let name = format!("slice {slice} of {slices} of a reshard");
         let operation = self.operation(name, Error::Reshard);
         let layouts = moving.schedule.layouts_after(slice);
 
-        let staged = interruption.and_then(|()| self.stage(moving, &layouts));
+        let staged = self.stage(moving, &layouts);
         let sent = self.peers.agree(&operation, staged).and_then(|staged| {
             let mut ends = Ends { stores: &mut self.stores, whole: Whole::Neither };
-            let outcome = staged.courier.run(&mut self.peers, &mut ends);
+            let outcome = staged.courier.run(&mut self.peers, &mut ends, show);
             self.peers.agree(&operation, outcome)?;
             Ok((staged.routes, staged.bytes_between_ranks))
         });
@@ -150,6 +152,7 @@ impl Engine {
             debug_assert!(released.is_ok(), "holding fewer rows cannot fail");
         }
         outcome.map_err(|error| match error {
+            Error::Mismatch(_) => error,
             Error::Lost(cause) => Error::Reshard(cause),
             _ if slice == 1 => Error::Reshard(format!("{error} The plan has not changed.")),
             _ => Error::Reshard(format!(

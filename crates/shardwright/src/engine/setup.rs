@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::headroom::{Headroom, ram_by_rank};
 use super::stats::Meter;
-use super::{Engine, Plan, digest};
+use super::{Engine, Plan};
+use crate::digest::digest;
 use crate::error::{Error, Result};
 use crate::kernel::VectorPath;
 use crate::layout::{Device, Layout, Recipe, World};
@@ -82,6 +83,10 @@ impl Engine {
         extra_stores(&tables).into_iter().for_each(|(device, store)| stores.insert(device, store));
         let headroom = Headroom { allowances_by_rank };
         let layouts = first_plan(&setup, world).and_then(|layouts| {
+            tables
+                .iter()
+                .zip(&layouts)
+                .try_for_each(|(t, layout)| stores.check(&t.name, layout, rank))?;
             let bytes = ram_by_rank(&tables, &layouts, size);
             headroom.check("the tables", |ranks| ranks.iter().map(|&rank| bytes[rank]).sum())?;
             Ok(layouts)

@@ -142,7 +142,7 @@ impl Engine {
             Ok((Courier::new(&list, &self.peers, &ends, STAGING_BYTES)?, ends))
         });
         let (courier, mut ends) = self.peers.agree(&operation, staged)?;
-        let outcome = courier.run(&mut self.peers, &mut ends);
+        let outcome = courier.run(&mut self.peers, &mut ends, &|_| ());
         self.plan.confirm(&mut self.peers, &operation.name, outcome)
     }
 

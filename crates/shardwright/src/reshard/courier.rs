@@ -75,9 +75,15 @@ impl Courier {
     }
 
     /// A rank whose store fails still completes its sends and receives, and only then says so.
-    pub fn run(mut self, peers: &mut Peers, ends: &mut Ends<'_, '_>) -> Result<()> {
+    /// `show` is told the fraction done.
+    pub fn run(
+        mut self,
+        peers: &mut Peers,
+        ends: &mut Ends<'_, '_>,
+        show: &dyn Fn(f64),
+    ) -> Result<()> {
         let lanes = self.outgoing.iter().chain(&self.incoming);
-        let rounds = lanes.map(|lane| lane.parcels.len()).max().unwrap_or(0).max(1);
+        let rounds = lanes.map(|lane| lane.parcels.len()).max().unwrap_or(self.local.len()).max(1);
         let mut outcome = Ok(());
         let mut ticket = self.post(0, peers, ends, &mut outcome)?;
         for round in 0..rounds {
@@ -93,6 +99,7 @@ impl Courier {
             for lane in &self.incoming {
                 outcome = outcome.and_then(|()| lane.unpack(round, ends));
             }
+            show((round + 1) as f64 / rounds as f64);
         }
         outcome
     }

@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::collection::Collection;
+use crate::digest::digest;
 use crate::error::{Error, Result, ensure};
 use crate::limits::MAX_BATCH_IDS;
 use crate::memory::Buffer;
@@ -52,6 +54,18 @@ pub struct RawBatch<'a> {
     pub offsets: Option<Integers<'a>>,
     pub weights: Option<&'a [f32]>,
     pub stride: Option<i64>,
+}
+
+impl RawBatch<'_> {
+    /// Changes if the user changes anything in the batch, however they do it.
+    pub fn fingerprint(&self) -> u64 {
+        let of_integers = |integers: Integers<'_>| {
+            with_slice!(integers, |values| (values.len(), xxh3_64(bytemuck::cast_slice(values))))
+        };
+        let integers = [Some(self.values), self.lengths, self.offsets].map(|i| i.map(of_integers));
+        let weights = self.weights.map(|weights| xxh3_64(bytemuck::cast_slice(weights)));
+        digest(&(self.keys, integers, weights, self.stride))
+    }
 }
 
 /// One feature's bags. Every id is a row of its table.

@@ -110,6 +110,12 @@ impl Stores {
         self.0[device as usize].as_deref_mut().ok_or_else(|| missing(device))
     }
 
+    /// Checks that `rank` has a store for each of its tiles.
+    pub fn check(&self, table: &str, layout: &Layout, rank: usize) -> Result<()> {
+        let found = layout.tiles_on(rank).try_for_each(|(_, tile)| self.get(tile.device).map(drop));
+        found.map_err(|error| error.reworded(|cause| format!("in table {table:?}, {cause}")))
+    }
+
     /// Makes the stores hold exactly what `rank` has of a table in any of the layouts.
     pub fn hold(&mut self, table: usize, layouts: &[&Layout], rank: usize) -> Result<()> {
         for device in Device::ALL {

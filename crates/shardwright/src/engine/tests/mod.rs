@@ -1,0 +1,5 @@
+//! Whole jobs, with a thread for each rank.
+
+mod job;
+mod moves;
+mod steps;
