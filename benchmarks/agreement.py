@@ -1,5 +1,8 @@
 """Checks that two systems compute the same values, before either is timed."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -81,3 +84,12 @@ def _sample(subject: Subject, traffic: Traffic) -> Values:
             values[held, columns.start : columns.stop] = weight.detach()[ids[held] - rows.start]
         sample[f"table {table.name}"] = values.numpy()
     return sample
+
+
+def check_unchanged(
+    team: Team[Any], traffic: Traffic, weights: Mapping[str, Any], cause: str
+) -> None:
+    """Fails unless `sampled_weights` still gives exactly `weights`."""
+    after = sampled_weights(team, traffic)
+    if not all(np.array_equal(after[name], weights[name]) for name in weights):
+        raise Failed(f"{cause} changed weights")

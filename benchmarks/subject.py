@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks import resident
 from benchmarks.workload import (
+    MIB,
     Batch,
     Plan,
     Setup,
@@ -77,6 +78,11 @@ class Subject(ABC):
         step()
         if self.dense:
             self.dense.step()
+
+    def tiles_and_state_mib(self) -> float:
+        """What this rank has to hold, with row-wise Adagrad."""
+        tiles = [tile for name in self.setup.names for tile in self.tiles(name)]
+        return sum(len(tile.rows) * (len(tile.columns) + 1) * 4 for tile in tiles) / MIB
 
     def peak_mib(self) -> float:
         """The most memory that this rank has held, above what it held before construction."""

@@ -28,6 +28,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "PYTHONHASHSEED": "0",
     "THP_MEM_ALLOC_ENABLE": "1",
+    "TQDM_DISABLE": "1",  # The bar of a long move would break up the table.
 }
 
 S = TypeVar("S")
@@ -112,7 +113,8 @@ def _serve(pipe: Connection, system: str, setup: Setup, rank: int, folder: str) 
             dist.init_process_group(
                 "gloo", init_method=store, rank=rank, world_size=setup.ranks, timeout=timeout
             )
-        os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(setup.ranks))
+        on_host = setup.ranks // setup.hosts
+        os.environ.update(LOCAL_RANK=str(rank % on_host), LOCAL_WORLD_SIZE=str(on_host))
         subject = resolve_name(f"benchmarks.systems.{system}")(setup, rank)
         pipe.send((None, None))
         while True:

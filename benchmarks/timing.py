@@ -49,7 +49,7 @@ def _step_turns(settings: Settings, team: Team[Subject], traffic: Traffic) -> Ca
 
 def _time_steps(subject: Subject, traffic: Traffic, first: int, steps: int) -> float:
     prepared = [subject.step_for(traffic, first + index) for index in range(steps)]
-    started = _start_together()
+    started = start_together()
     for step in prepared:
         subject.train(step)
     return time.perf_counter() - started
@@ -67,12 +67,12 @@ class Cost(NamedTuple):
 def cost_of(action: Callable[[], T]) -> tuple[Cost, T]:
     """Runs `action` once, in a worker."""
     before = resident.restart_peak()
-    started = _start_together()
+    started = start_together()
     result = action()
     return Cost((time.perf_counter() - started) * 1000, resident.peak() - before), result
 
 
-def _start_together() -> float:
+def start_together() -> float:
     if dist.is_initialized():
         dist.barrier()
     return time.perf_counter()

@@ -14,6 +14,7 @@ LEARNING_RATE: Mapping[Optimizer, float] = {"adagrad": 0.001, "sgd": 0.25}
 DENSE_LEARNING_RATE = 0.01
 # Near the size of a gradient, so that the check notices a gradient that is wrongly scaled.
 EPS = 1e-6
+MIB = 1 << 20
 SAMPLES = 2048
 ZIPF_EXPONENT = 1.05
 _SCATTER_PRIME = 2_654_435_761
@@ -28,7 +29,7 @@ class Table(NamedTuple):
 
 class Layout(NamedTuple):
     kind: str  # The name of a constructor that both systems have.
-    rank: int = 0  # The owner, if table-wise.
+    rank: int = 0  # The owner: a rank if table-wise, a host if table-row-wise.
 
 
 Plan = Mapping[str, Layout]
@@ -44,6 +45,7 @@ class Setup:
     optimizer: Optimizer = "adagrad"
     plan: Plan | None = None  # None leaves it to the system's planner.
     ranks: int = 1
+    hosts: int = 1  # What the systems are told. Every rank runs on this machine.
     threads: int = 1
     samples: int = SAMPLES  # A hint for planners.
     equal_magnitudes: bool = False  # See `column_factors`.
@@ -70,6 +72,11 @@ class Batch(NamedTuple):
 def standard_tables(settings: Settings, count: int = 8) -> list[Table]:
     """4,000,000 rows in all."""
     return [Table(f"t{index}", settings.size(4_000_000 // count)) for index in range(count)]
+
+
+def table_of(settings: Settings, name: str, mib: int) -> Table:
+    """A table with `mib` MiB of weights."""
+    return Table(name, settings.size(mib * MIB // (64 * 4)), width=64)
 
 
 def plan_of(tables: Sequence[Table], kind: str) -> dict[str, Layout]:

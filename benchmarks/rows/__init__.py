@@ -1,8 +1,9 @@
 """Every row. To add some, write a module whose `experiments()` yields them, and list it here."""
 
 from benchmarks.experiment import Experiment
-from benchmarks.rows import memory, reshard, scaling, speed
+from benchmarks.rows import gradual, memory, move_memory, reshard, scaling, speed
 
 
 def experiments() -> list[Experiment]:
-    return [each for module in (speed, scaling, memory, reshard) for each in module.experiments()]
+    modules = (speed, scaling, memory, reshard, move_memory, gradual)
+    return [each for module in modules for each in module.experiments()]

@@ -7,9 +7,8 @@ from benchmarks.result import within_limit
 from benchmarks.subject import Subject
 from benchmarks.systems import OURS
 from benchmarks.team import Team
-from benchmarks.workload import SAMPLES, Layout, Setup, Traffic, standard_tables
+from benchmarks.workload import MIB, SAMPLES, Layout, Setup, Traffic, standard_tables
 
-MIB = 1 << 20
 # For Python's objects, DDP, and each array's rounding up to huge pages.
 FIXED_MIB = 32
 # The batch, its output and their gradients, each as sent, received and sorted.
@@ -27,7 +26,7 @@ def _run(settings: Settings, rows: Sequence[str]) -> Rows:
     kinds = ["table_wise"] * 4 + ["row_wise"] * 2 + ["column_wise"] * 2
     plan = {table.name: Layout(kinds[index], index % 2) for index, table in enumerate(tables)}
     with Team[Subject](OURS, Setup(tables, plan=plan, ranks=2)) as team:
-        held = max(team.call(_tiles_and_state_mib))
+        held = max(team.call(Subject.tiles_and_state_mib))
         note = f"the limit is {held:.0f} MiB of tiles and state, plus {FIXED_MIB} MiB"
         peak = max(team.call(Subject.peak_mib))
         yield "construction", within_limit([peak], held + FIXED_MIB, note)
@@ -50,11 +49,6 @@ def _run(settings: Settings, rows: Sequence[str]) -> Rows:
                 f"the limit is the {start:.1f} MiB before them, plus {DRIFT_MIB} MiB"
             )
             yield "flat", within_limit([end], start + DRIFT_MIB, note)
-
-
-def _tiles_and_state_mib(subject: Subject) -> float:
-    tiles = [tile for name in subject.setup.names for tile in subject.tiles(name)]
-    return sum(len(tile.rows) * (len(tile.columns) + 1) * 4 for tile in tiles) / MIB
 
 
 def _train(subject: Subject, traffic: Traffic, steps: range) -> float:

@@ -6,8 +6,6 @@ from functools import partial
 from itertools import cycle, permutations
 from typing import Any
 
-import numpy as np
-
 from benchmarks import agreement
 from benchmarks.experiment import Experiment, Failed, Rows, Settings
 from benchmarks.result import Result
@@ -97,9 +95,7 @@ def _between_kinds(settings: Settings, rows: Sequence[str]) -> Rows:
 
         for row in rows:
             (moves,) = alternate(settings, [partial(turn, *MOVES[row])])
-            after = agreement.sampled_weights(team, traffic)
-            if not all(np.array_equal(after[name], weights[name]) for name in weights):
-                raise Failed(f"the move {row} changed weights")
+            agreement.check_unchanged(team, traffic, weights, f"the move {row}")
             costs, moved = [cost for cost, _ in moves], moves[0][1] or 0
             times, extra = [cost.milliseconds for cost in costs], [cost.extra_mib for cost in costs]
             note = (

@@ -1,6 +1,8 @@
 """Shardwright, through its public API."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +23,8 @@ class Shardwright(Subject):
             options["eps"] = EPS
             sw.apply_optimizer_in_backward(sw.RowWiseAdagrad, module.parameters(), options)
         module = ClickModel(module, setup) if setup.work == "step" else nn.Sequential(module)
-        self.model = sw.DistributedModelParallel(module, plan=setup.plan and _layouts(setup.plan))
+        plan = self._layouts(setup.plan) if setup.plan else None
+        self.model = sw.DistributedModelParallel(module, plan=plan)
         if isinstance(module, ClickModel):
             self.dense = module.dense_optimizer()
 
@@ -60,15 +63,23 @@ class Shardwright(Subject):
         torch.autograd.backward(rows, gradients)
         return rows
 
-    def reshard(self, changes: Plan) -> int:
-        return int(self.model.reshard(_layouts(changes)).bytes_moved)
+    def reshard(self, changes: Plan, max_extra_bytes: int | None = None) -> int:
+        report = self.model.reshard(self._layouts(changes), max_extra_bytes=max_extra_bytes)
+        return int(report.bytes_moved)
+
+    def begin_reshard(self, changes: Plan) -> Callable[[], bool]:
+        """Starts a gradual move. What it returns tells whether the move is over."""
+        handle = self.model.begin_reshard(self._layouts(changes))
+        return lambda: handle.done
 
     def describe_plan(self) -> dict[str, str]:
         return {name: str(self.model.plan[name]) for name in self.setup.names}
 
+    def _layouts(self, plan: Plan) -> dict[str, Any]:
+        def recipe(kind: str, owner: int) -> Any:
+            if kind == "grid_shard":
+                return sw.grid_shard(range(self.setup.hosts))
+            has_owner = kind in ("table_wise", "table_row_wise")
+            return getattr(sw, kind)(owner) if has_owner else getattr(sw, kind)()
 
-def _layouts(plan: Plan) -> dict[str, object]:
-    return {
-        name: sw.table_wise(rank) if kind == "table_wise" else getattr(sw, kind)()
-        for name, (kind, rank) in plan.items()
-    }
+        return {name: recipe(*layout) for name, layout in plan.items()}
