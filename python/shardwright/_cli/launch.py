@@ -16,11 +16,7 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import (
-    ProcessExitedException,
-    ProcessRaisedException,
-    start_processes,
-)
+from torch.multiprocessing.spawn import ProcessContext, ProcessException, start_processes
 from tqdm import tqdm
 
 from shardwright._cli.failure import RunError
@@ -58,20 +54,29 @@ def run_on_workers(work: Callable[[], T], workers: int) -> T:
 def _start_and_wait(work: Callable[[], object], workers: int, folder: Path) -> None:
     # It would log a line for each worker that it ends.
     logging.getLogger(start_processes.__module__).setLevel(logging.ERROR)
+    arguments = (work, workers, folder)
     try:
-        start_processes(_worker, (work, workers, folder), workers, start_method=_START_METHOD)
-    except ProcessRaisedException as error:
-        raise RunError(f"worker {error.error_index} failed.{error.msg.rstrip()}") from error
-    except ProcessExitedException as error:
-        how = error.signal_name or f"exit code {error.exit_code}"
-        hint = " The machine may be out of memory." if how == "SIGKILL" else ""
-        raise RunError(f"worker {error.error_index} ended with {how}.{hint}") from error
+        _wait(start_processes(_worker, arguments, workers, join=False, start_method=_START_METHOD))
     finally:
         children = multiprocessing.active_children()
         for child in children:
             child.kill()
         for child in children:
             child.join()
+
+
+def _wait(context: ProcessContext) -> None:
+    try:
+        while not context.join():
+            pass
+    except ProcessException as error:
+        # The first failure seen may be that of a worker whose peer was killed.
+        for rank, process in enumerate(context.processes):
+            if process.exitcode == -signal.SIGKILL:
+                raise RunError(
+                    f"worker {rank} ended with SIGKILL. The machine may be out of memory."
+                ) from error
+        raise RunError(f"worker {error.error_index} failed: {error.msg.strip()}") from error
 
 
 def _worker(rank: int, work: Callable[[], object], workers: int, folder: Path) -> None:
