@@ -1,5 +1,6 @@
 //! The core's engine as a Python class.
 
+use std::cell::Cell;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
@@ -10,7 +11,7 @@ use shardwright::internal::{
 };
 
 use crate::arguments::{BatchArgument, Interval, given, hyperparameters, interval};
-use crate::errors::to_python;
+use crate::errors::{ShardwrightError, to_python};
 use crate::memory::{Array, Memory};
 use crate::store::PythonStore;
 use crate::wire::{Interruption, PythonWire};
@@ -38,6 +39,25 @@ pub struct Request(Mutex<Option<core::Request>>);
 pub struct Engine {
     engine: Mutex<core::Engine>,
     interruption: Interruption,
+    process: u32,
+}
+
+thread_local!(static BUSY: Cell<bool> = const { Cell::new(false) });
+
+/// Marks this thread as inside an engine. Python runs signal handlers within our callbacks, and
+/// one that came back in would wait for its own lock.
+struct Busy;
+
+impl Busy {
+    fn enter() -> Option<Self> {
+        if BUSY.replace(true) { None } else { Some(Self) }
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        BUSY.set(false);
+    }
 }
 
 type ModeArgument = (usize, bool, bool, bool, bool);
@@ -60,11 +80,20 @@ impl Engine {
         py: Python<'_>,
         work: impl FnOnce(&mut core::Engine) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let outcome = py.detach(|| {
-            let mut engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
-            engine.check_process()?;
-            work(&mut engine)
-        });
+        if self.process != std::process::id() {
+            return Err(ShardwrightError::new_err(
+                "a sharded model cannot be used in a forked child, such as a data loader's \
+                 worker. Use it in the process that built it.",
+            ));
+        }
+        let Some(_busy) = Busy::enter() else {
+            return Err(ShardwrightError::new_err(
+                "a sharded model was called from within one of its own calls, as by a signal \
+                 handler. Set a flag there, and act on it between steps.",
+            ));
+        };
+        let outcome =
+            py.detach(|| work(&mut self.engine.lock().unwrap_or_else(PoisonError::into_inner)));
         self.interruption.take().map_or(outcome.map_err(to_python), Err)
     }
 }
@@ -94,7 +123,7 @@ impl Engine {
         };
         let engine = py.detach(|| core::Engine::new(place, wire, setup, &stores));
         let engine = interruption.take().map_or(engine.map_err(to_python), Err)?;
-        Ok(Self { engine: Mutex::new(engine), interruption })
+        Ok(Self { engine: Mutex::new(engine), interruption, process: std::process::id() })
     }
 
     #[staticmethod]

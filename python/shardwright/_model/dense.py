@@ -1,6 +1,7 @@
 """The dense part of a model: everything but its sharded tables."""
 
 import inspect
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,47 +15,66 @@ from shardwright._errors import PlanError
 
 def materialize(root: nn.Module, device: torch.device) -> None:
     """Moves the dense part to `device`. What is on `meta` gets memory and its initial values."""
-    made: dict[int, torch.Tensor] = {}  # By the meta tensor's id, so that tied weights stay tied.
-    keep_alive = [*root.parameters(), *root.buffers()]
+    before = _tensors(root)  # Also keeps the meta tensors alive, so that their ids stay theirs.
+    made = {id(tensor): _unset_like(tensor, device) for tensor in before.values() if tensor.is_meta}
     on_meta = []
-    for path, module in root.named_modules():
-        slots: list[dict[str, Any]] = [module._parameters, module._buffers]
-        names = [
-            (slot, n) for slot in slots for n, t in slot.items() if t is not None and t.is_meta
-        ]
-        for slot, name in names:
-            if id(slot[name]) not in made:
-                made[id(slot[name])] = _empty_like(slot[name], device)
-            slot[name] = made[id(slot[name])]
-        if names:
-            on_meta.append((path, module))
+    for module in root.modules():
+        for slots in module._parameters, module._buffers:
+            new: dict[str, Any] = {n: made[id(t)] for n, t in slots.items() if id(t) in made}
+            slots.update(new)
+            on_meta += [module] if new else []
     root.to(device)
 
-    given = [tensor for tensor in keep_alive if not tensor.is_meta]
+    after = _tensors(root)
+    given = {id(after[name]) for name, tensor in before.items() if not tensor.is_meta}
     # Children first, as in construction, so that a parent has the last word.
-    for path, module in reversed(on_meta):
-        _reset(path, module, set(map(id, given)))
+    for module in reversed(dict.fromkeys(on_meta)):
+        _reset(module, given)
+    for name, tensor in _tensors(root).items():
+        if id(tensor) not in given and _is_unset(tensor):
+            raise PlanError(
+                f'"{name}" was on the meta device, and no reset_parameters() gave it a value. '
+                "Set it in its module's reset_parameters(), or build it on a real device."
+            )
 
 
-def _empty_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    empty = torch.zeros_like(tensor, device=device)
-    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict((*module.named_parameters(), *module.named_buffers()))
 
 
-def _reset(path: str, module: nn.Module, given: set[int]) -> None:
+def _unset_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """All bits are set, which in a float is a NaN, so that it shows if it is left alone."""
+    unset = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    _bytes(unset).fill_(0xFF)
+    return nn.Parameter(unset, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else unset
+
+
+def _is_unset(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > 0 and bool((_bytes(tensor.detach().contiguous()) == 0xFF).all())
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _reset(module: nn.Module, given: set[int]) -> None:
+    """Keeps the values of the tensors whose ids are given."""
     # MultiheadAttention has only the private name.
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    if reset is None:
-        raise PlanError(
-            f'module "{path}" ({type(module).__name__}) has tensors on the meta device, and no '
-            "reset_parameters() to give them values. Add one, or build it on a real device."
-        )
-    tensors = (*module.parameters(), *module.buffers())
-    kept = [(tensor, tensor.detach().clone()) for tensor in tensors if id(tensor) in given]
-    with torch.no_grad():
-        reset()
-        for tensor, values in kept:
-            tensor.copy_(values)
+    if reset is not None:
+        kept = [(t, t.detach().clone()) for t in _tensors(module).values() if id(t) in given]
+        with torch.no_grad():
+            reset()
+            for tensor, values in kept:
+                tensor.copy_(values)
+
+
+def dense_digest(root: nn.Module) -> int:
+    """For ranks to compare before they broadcast: Gloo aborts the process if sizes differ."""
+    forms = [
+        (tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in _tensors(root).values()
+    ]
+    return zlib.crc32(repr(forms).encode())
 
 
 def replicate(
@@ -65,7 +85,7 @@ def replicate(
     for tensor in (*root.buffers(), *(() if trains else root.parameters())):
         values = tensor.detach().contiguous()
         # As bytes, since Gloo lacks some types.
-        dist.broadcast(values.view(-1).view(torch.uint8), dist.get_global_rank(group, 0), group)
+        dist.broadcast(_bytes(values), dist.get_global_rank(group, 0), group)
         tensor.detach().copy_(values)
     if not trains:
         return None

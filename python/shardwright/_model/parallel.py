@@ -11,16 +11,17 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwright._errors import attempt
+from shardwright._errors import PlanError, attempt
 from shardwright._layout import ShardingPlan
 from shardwright._model import trees
-from shardwright._model.dense import replicate
+from shardwright._model.dense import dense_digest, replicate
 from shardwright._model.moves import Pace, ReshardHandle
 from shardwright._model.reports import ReshardReport, Stats
 from shardwright._model.sharding import Options, Sharding, tell_sharders
 from shardwright._model.world import World
 from shardwright._sharded.arrays import LocalTile, TableArray
 from shardwright._sharded.backward import in_backward
+from shardwright._sharded.collections import set_tables_trainable
 from shardwright._sharded.fused_optimizer import TableStates
 from shardwright._sharded.sharders import (
     EmbeddingBagCollectionSharder,
@@ -78,7 +79,7 @@ class DistributedModelParallel(nn.Module):
         self._gradual_move: ReshardHandle | None = None
         # The user's model is not a child. Its children are ours, so no name gains a prefix.
         root = sharding.root
-        vars(self).update(_root=root, _ddp=None, training=root.training)
+        vars(self).update(_root=root, _ddp=None)
         for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[name] = getattr(root, name)
         if init_data_parallel:
@@ -108,6 +109,14 @@ class DistributedModelParallel(nn.Module):
     def init_data_parallel(self) -> None:
         """Collective. Gives every rank rank 0's dense part, and keeps them equal from then on."""
         if self._ddp is None and self._world.group is not None and self._world.size > 1:
+            digests = self._engine.core.agree(
+                "replicating the dense part", dense_digest(self._root)
+            )
+            if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+                raise PlanError(
+                    f"the dense parameters or buffers of rank {odd[0]} differ from rank 0's in "
+                    "number, shape, type or requires_grad. Build the same model on every rank."
+                )
             vars(self)["_ddp"] = replicate(self._root, self._world.group, self._ddp_kwargs)
             self._ddp_may_block, self._steps_before_ddp = self._ddp is not None, self._engine.steps
 
@@ -234,5 +243,18 @@ class DistributedModelParallel(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         self._root.train(mode)
-        self.training = mode
+        return self
+
+    @property
+    def training(self) -> bool:
+        return self._root.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        if "_root" in vars(self):  # Module.__init__ sets it before there is one.
+            self._root.training = mode
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        set_tables_trainable(self._root, requires_grad)
+        self._root.requires_grad_(requires_grad)
         return self

@@ -4,13 +4,14 @@ import dataclasses
 import inspect
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from copy import copy
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from shardwright import _core
-from shardwright._errors import ConfigError
+from shardwright._errors import BatchError, ConfigError
 from shardwright._model import trees
 from shardwright._model.parallel import DistributedModelParallel
 from shardwright._tensors.keyed_jagged import KeyedJaggedTensor
@@ -25,11 +26,14 @@ class _Upcoming:
     def __init__(self, iterator: Iterator[Any], device: torch.device) -> None:
         self.iterator = iterator
         self.batch: Any = None
+        self.drained = False
         self.error: Exception | None = None
         self.requests: defaultdict[int, deque[_core.Request | None]] = defaultdict(deque)
         """For each collection, in the order of its calls."""
         try:
             self.batch = _to_device(next(iterator), device)
+        except StopIteration:
+            self.drained = True
         except Exception as error:
             self.error = error
 
@@ -60,11 +64,11 @@ class TrainPipelineSparseDist:
         It returns the model's `output`, and raises `StopIteration` once the batches are used up.
         """
         current = self._upcoming.pop(id(dataloader_iter), None)
-        current = current or _Upcoming(dataloader_iter, self._device)
-        if current.error is not None:
-            # If another rank still has batches, it learns of this rather than wait for ever.
-            self._model._engine.core.agree("the end of its batches", 0)
-            raise current.error
+        # An iterator that ran out is asked again: a loader with persistent workers rewinds its own.
+        if current is None or current.drained:
+            current = _Upcoming(dataloader_iter, self._device)
+        if current.drained or current.error is not None:
+            self._stop(current)
 
         training = self._model.training
         if training and self._optimizer is not None:
@@ -80,6 +84,15 @@ class TrainPipelineSparseDist:
             if self._optimizer is not None:
                 self._optimizer.step()
         return output
+
+    def _stop(self, current: _Upcoming) -> NoReturn:
+        """A rank that still has a batch gets a `BatchError` that says why, rather than wait."""
+        if current.error is None:
+            self._model._engine.core.agree("the end of its batches", 0)
+            raise StopIteration
+        with suppress(BatchError):
+            self._model._engine.core.agree(f"a data loader that raised {current.error!r}", 0)
+        raise current.error
 
     def _forward(self, current: _Upcoming) -> tuple[Any, list[tuple[int, bool, object]]]:
         """The model's result, and the collection, mode and input of each look-up that it made."""

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -53,11 +54,14 @@ def tell_sharders(
     engine: Engine, modules: list[ShardedModule], sharders: list[ModuleSharder], moved: list[int]
 ) -> None:
     """Calls `reshard` on the sharder of each module that has one of the moved tables."""
-    plan, tables = engine.plan(), set(moved)
+    plan, tables = cache(engine.plan), set(moved)
     for sharded in modules:
         sharder = sharder_for(vars(sharded.module)["unsharded_module_type"], sharders)
-        if sharder is not None and not tables.isdisjoint(sharded.tables.values()):
-            sharder.reshard(sharded.module, sharded.plan(plan))
+        # Reading the plan takes a while with many tiles, so not for the default, which is empty.
+        if sharder is None or getattr(sharder.reshard, "__func__", None) is ModuleSharder.reshard:
+            continue
+        if not tables.isdisjoint(sharded.tables.values()):
+            sharder.reshard(sharded.module, sharded.plan(plan()))
 
 
 class Sharding:

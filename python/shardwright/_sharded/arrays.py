@@ -57,12 +57,14 @@ class TableArray:
                 tiles.append(LocalTile(span, range(*columns), device, values))
         return tiles
 
-    def sharded(self) -> ShardedTable:
-        shards = [
+    def shards(self) -> list[tuple[int, int, torch.Tensor]]:
+        return [
             (tile.rows.start, tile.columns.start if len(self.shape) == 2 else 0, tile.weight)
             for tile in self.local_tiles()
         ]
-        table = ShardedTable(self.shape, self.dtype, shards)
+
+    def sharded(self) -> ShardedTable:
+        table = ShardedTable(self.shape, self.dtype, self.shards())
         _sources[table] = self
         return table
 

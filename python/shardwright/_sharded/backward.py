@@ -58,7 +58,9 @@ class Recorder:
         """Starts the pass at the model's outputs, before any nested one of checkpointing's."""
 
         def arm(_: object) -> None:
-            self._arm(syncs)
+            # False where only chosen inputs get gradients, as in torch.autograd.grad.
+            if torch.autograd._is_checkpoint_valid():
+                self._arm(syncs)
 
         for output in outputs:
             if output.grad_fn is not None:
@@ -85,14 +87,15 @@ class Recorder:
                 for call, gradients in finished.recorded
             ]
             return
-        recorded, self._held = self._held + finished.recorded, []
+        held, self._held = self._held, []
         update = self._update()
         if update is None:
             raise ShardwrightError("backward() was called after its sharded model was deleted.")
         try:
-            update(recorded)
+            update(held + finished.recorded)
         except (BatchError, _core.ContactLost):
             # Some rank is not in this pass, so DDP would wait for it in vain.
+            self._held = held
             raise
         except ShardwrightError as error:
             _raise_after_ddp(error)

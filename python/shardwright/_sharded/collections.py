@@ -1,7 +1,7 @@
 """The two collections once sharded: thin adapters onto the model's engine."""
 
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -19,22 +19,49 @@ from shardwright._tensors.keyed_jagged import KeyedJaggedTensor
 from shardwright._tensors.sharded_table import ShardedTable
 
 
+class _Weight(ShardedTable):
+    """A table's `weight`, whose `requires_grad` freezes and thaws the table."""
+
+    _handle: nn.Parameter
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._handle.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self._handle.requires_grad = value
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        self.requires_grad = mode
+        return self
+
+
 class _Table(nn.Module):
     """Stands where a table's own module stood, so that state dicts keep their keys."""
 
-    def __init__(self, array: TableArray) -> None:
+    def __init__(self, array: TableArray, handle: nn.Parameter) -> None:
         super().__init__()
         self._array = array
+        vars(self)["_handle"] = handle  # Not registered: DDP and dense optimizers must not see it.
+
+    _handle: nn.Parameter
 
     @property
     def weight(self) -> ShardedTable:
-        return self._array.sharded()
+        weight = _Weight(self._array.shape, self._array.dtype, self._array.shards())
+        weight._handle = self._handle
+        return weight
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self._handle.requires_grad = requires_grad
+        return self
 
     def extra_repr(self) -> str:
         return ", ".join(map(str, self._array.shape))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self.weight
+        destination[prefix + "weight"] = self._array.sharded()
 
     def _load_from_state_dict(
         self,
@@ -65,9 +92,15 @@ class ShardedCollection(_Collection[Any]):
         self._engine, self._index = engine, index
         self._keys = [feature.key for feature in self._features]
         self._widths = [self._configs[feature.table].embedding_dim for feature in self._features]
-        tables = zip(self._configs, engine.declarations.tables_of[index], strict=True)
-        modules = {config.name: _Table(engine.arrays[table][0]) for config, table in tables}
+        indices, tables = engine.declarations.tables_of[index], engine.declarations.tables
+        modules = {
+            tables[i].config.name: _Table(engine.arrays[i][0], tables[i].handle) for i in indices
+        }
         self.add_module(self._tables_attribute, nn.ModuleDict(modules).train(self.training))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        set_tables_trainable(self, requires_grad)
+        return super().requires_grad_(requires_grad)
 
     def _initialize_tables(self) -> None:
         # Before it is bound, a subclass is only resetting dense parameters of its own.
@@ -100,6 +133,13 @@ class ShardedEmbeddingCollection(ShardedCollection, EmbeddingCollection):
             key: JaggedTensor(values, lengths=bags)
             for key, values, bags in zip(self._keys, rows, by_feature, strict=True)
         }
+
+
+def set_tables_trainable(module: nn.Module, trainable: bool) -> None:
+    """`Module.requires_grad_` reaches only parameters, which sharded tables are not."""
+    for table in module.modules():
+        if isinstance(table, _Table):
+            table.requires_grad_(trainable)
 
 
 def sharded_copy(module: _Collection[Any]) -> ShardedCollection:

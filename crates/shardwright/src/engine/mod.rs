@@ -23,7 +23,7 @@ pub use setup::{ExtraStores, Setup};
 pub use state::Piece;
 pub use stats::{Observer, Phase, Stats};
 
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 use crate::kernel::VectorPath;
 use crate::layout::{Device, Layout, PlanFile, World};
 use crate::peers::{Announcement, Operation, Peers};
@@ -72,6 +72,7 @@ impl Plan {
     }
 }
 
+/// It must not be used in a forked child, which has neither its tiles nor its transport.
 pub struct Engine {
     tables: Arc<[Table]>,
     collections: Vec<Collection>,
@@ -90,7 +91,6 @@ pub struct Engine {
     moving: Option<moving::Move>,
     prefetches: u64,
     meter: stats::Meter,
-    process: u32,
 }
 
 impl Engine {
@@ -112,17 +112,6 @@ impl Engine {
 
     pub fn vector_path(&self) -> VectorPath {
         self.path
-    }
-
-    /// Call it before anything else: a forked child has neither the tiles nor the transport.
-    pub fn check_process(&self) -> Result<()> {
-        ensure!(
-            self.process == std::process::id(),
-            Call,
-            "a sharded model cannot be used in a forked child, such as a data loader's worker. \
-             Use it in the process that built it."
-        );
-        Ok(())
     }
 
     /// Collective. Shares the outcome of the caller's own work, and returns each rank's number.

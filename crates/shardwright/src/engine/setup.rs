@@ -104,7 +104,6 @@ impl Engine {
             identity: digest(&(model, seed)),
             moving: None,
             prefetches: 0,
-            process: std::process::id(),
             tables,
             stores,
             peers,

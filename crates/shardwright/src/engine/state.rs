@@ -48,8 +48,8 @@ impl Engine {
         self.stores.get(device).ok()?.span(area)
     }
 
-    /// Copies into this rank's tiles from pieces that do not overlap, unless they are the same
-    /// rectangle. If they lack a value that it needs, nothing is written.
+    /// Copies into this rank's tiles from pieces, which may repeat a rectangle but not overlap
+    /// otherwise. If they lack a value that it needs, nothing is written.
     pub fn load(&mut self, table: usize, array: usize, pieces: &[Piece<'_>]) -> Result<()> {
         let (spec, areas) = (self.tables[table].arrays()[array], self.local_areas(table, array));
         let mut pieces: Vec<_> = pieces.iter().collect();
@@ -57,6 +57,13 @@ impl Engine {
         pieces.dedup_by(|a, b| a.rect == b.rect);
         let wanted: Vec<_> = areas.iter().map(|(_, area)| area.rect.clone()).collect();
         let given: Vec<_> = pieces.iter().map(|piece| piece.rect.clone()).collect();
+        let overlapping = intersections(&given, &given).iter().any(|(a, b, _)| a != b);
+        ensure!(
+            !overlapping,
+            Call,
+            "the shards given for table {:?} overlap.",
+            self.tables[table].name
+        );
         let shares = intersections(&wanted, &given);
 
         let mut found = vec![0; wanted.len()];

@@ -31,6 +31,7 @@ pub struct VectorPath(Unit);
 impl VectorPath {
     /// The paths that this CPU has, fastest first.
     pub fn available() -> Vec<Self> {
+        #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
         let mut units = Vec::new();
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
@@ -91,8 +92,9 @@ fn run_avx2(kernel: impl Kernel) {
     unsafe { kernel.run::<super::x86::Avx2>() }
 }
 
+/// Unsafe only to match the others, so that `run` reads the same on every CPU.
 #[inline(never)]
-fn run_portable(kernel: impl Kernel) {
+unsafe fn run_portable(kernel: impl Kernel) {
     // SAFETY: it needs no special instructions.
     unsafe { kernel.run::<Portable>() }
 }

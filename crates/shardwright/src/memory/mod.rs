@@ -8,6 +8,6 @@ mod span;
 
 pub use allowance::allowances;
 pub use buffer::{Buffer, release_idle_buffers};
-pub use mapping::Mapping;
+pub use mapping::{HUGE_PAGE_BYTES, Mapping};
 pub use matrix::{Matrix, MatrixMut};
 pub use span::Span;

@@ -78,7 +78,7 @@ fn random_layouts_on_many_ranks_count_every_id_exactly() {
                 };
                 if step % 2 == 0 {
                     for sample in 0..own[0].len() {
-                        (0..tables.len()).for_each(|table| emit(table, &own[table][sample]));
+                        own.iter().enumerate().for_each(|(table, bags)| emit(table, &bags[sample]));
                     }
                 } else {
                     for (table, bags) in own.iter().enumerate() {
