@@ -78,7 +78,7 @@ def start(tmp_path):
 
 @pytest.fixture
 def training(start, clicks):
-    flags = ["--label=clicked", "--epochs=1000000", "--reshard=1:row_wise"]
+    flags = ["--label=clicked", "--epochs=500", "--reshard=1:row_wise"]
     command = start("-m", "shardwright", "train", clicks, *flags)
     command.wait_until(lambda: "After step 1," in command.log.read_text())
     assert len(command.living()) == 3
