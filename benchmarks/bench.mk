@@ -1,6 +1,9 @@
 # `make bench` runs every row. `make bench ROWS="step/sgd forward"` picks rows by name, prefix or
 # glob, and BENCH_FLAGS takes the other options of `python -m benchmarks --help`.
-.PHONY: bench
+.PHONY: bench bench-kernels
+
+bench-kernels:
+	cargo bench --locked --package shardwright --bench kernels
 
 # Both systems run on the peer's PyTorch: our extension is abi3 and links no libtorch.
 bench: build .venv-peer/ready

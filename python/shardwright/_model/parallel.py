@@ -122,6 +122,8 @@ class DistributedModelParallel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         recorder = self._engine.recorder
+        if self._ddp is not None and (error := recorder.abandoned) is not None:
+            raise type(error)(f"an earlier backward pass failed, and DDP cannot go on: {error}")
         syncs = recorder.begin_forward()
         if self._ddp_may_block and self._engine.steps > self._steps_before_ddp:
             # After its first step, DDP starts one forward with a collective of its own. A rank in

@@ -42,6 +42,8 @@ class Recorder:
     def __init__(self, update: Callable[[list[Recorded]], None]) -> None:
         self.syncs = True
         """False under `no_sync()`."""
+        self.abandoned: ShardwrightError | None = None
+        """Why a pass ended before DDP's part of it did, after which DDP cannot go on."""
         self._update = weakref.WeakMethod(update)  # Tiles should not wait for the cycle collector.
         self._held: list[Recorded] = []
         self._pass: Callable[[], _Pass | None] = lambda: None
@@ -93,9 +95,9 @@ class Recorder:
             raise ShardwrightError("backward() was called after its sharded model was deleted.")
         try:
             update(held + finished.recorded)
-        except (BatchError, _core.ContactLost):
+        except (BatchError, _core.ContactLost) as error:
             # Some rank is not in this pass, so DDP would wait for it in vain.
-            self._held = held
+            self._held, self.abandoned = held, type(error)(*error.args)
             raise
         except ShardwrightError as error:
             _raise_after_ddp(error)

@@ -98,7 +98,8 @@ impl Engine {
     }
 
     pub fn reset_stats(&mut self) {
-        self.meter = Meter::new(self.tables.len(), self.world.size);
+        let observer = self.meter.observer.take();
+        self.meter = Meter { observer, ..Meter::new(self.tables.len(), self.world.size) };
         (self.peers.bytes_sent, self.peers.bytes_received) = (0, 0);
     }
 

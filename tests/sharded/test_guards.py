@@ -1,0 +1,182 @@
+"""Ordinary PyTorch habits that must neither go wrong in silence nor hang."""
+
+import gc
+import os
+import signal
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import shardwright as sw
+from support.world import rank
+
+
+def zero_table(optimizer=torch.optim.SGD):
+    config = sw.EmbeddingBagConfig(4, 1, "t", weight_init_min=0, weight_init_max=0)
+    collection = sw.EmbeddingBagCollection([config], device="meta")
+    sw.apply_optimizer_in_backward(optimizer, collection.parameters(), {"lr": 1})
+    return collection
+
+
+class Scaled(nn.Module):
+    def __init__(self, optimizer=torch.optim.SGD):
+        super().__init__()
+        self.ebc, self.gain = zero_table(optimizer), nn.Parameter(torch.ones(()))
+
+    def forward(self, batch):
+        loss = (self.ebc(batch).values() * self.gain).sum()
+        return loss, loss.detach()
+
+
+def ids(*values):
+    return sw.KeyedJaggedTensor(["t"], torch.tensor(values), lengths=torch.tensor([len(values)]))
+
+
+def rows(model):
+    return model.full_state_dict()["ebc.embedding_bags.t.weight"].flatten().tolist()
+
+
+SWITCHES = {
+    "collection": lambda model, on: model.module.ebc.requires_grad_(on),
+    "table": lambda model, on: model.module.ebc.embedding_bags["t"].requires_grad_(on),
+    "weight": lambda model, on: model.module.ebc.embedding_bags["t"].weight.requires_grad_(on),
+    "attribute": lambda model, on: setattr(model.ebc.embedding_bags.t.weight, "requires_grad", on),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_table_freezes_and_thaws_after_sharding(switch):
+    model = sw.DistributedModelParallel(Scaled())
+    for on, expected in [(False, 0), (True, -1)]:
+        SWITCHES[switch](model, on)
+        assert model.module.ebc.embedding_bags["t"].weight.requires_grad == on
+        model(ids(0))[0].backward()
+        assert rows(model) == [expected, 0, 0, 0]
+
+
+def test_freezing_the_model_freezes_its_tables():
+    model = sw.DistributedModelParallel(Scaled()).requires_grad_(False)
+    assert not model(ids(0))[0].requires_grad
+
+
+def test_a_meta_tensor_that_no_reset_covers_is_refused():
+    with torch.device("meta"):
+        linear = nn.Linear(2, 2)
+        linear.register_buffer("scale", torch.ones(2))
+    with pytest.raises(sw.PlanError, match=r'"1\.scale" was on the meta device'):
+        sw.DistributedModelParallel(nn.Sequential(zero_table(), linear))
+
+
+@pytest.mark.ranks(2)
+def test_dense_parts_that_differ_are_refused():
+    module = Scaled()
+    module.register_buffer("extra", torch.zeros(1 + rank()))
+    with pytest.raises(sw.PlanError, match="rank 1 differ"):
+        sw.DistributedModelParallel(module)
+
+
+def test_autograd_grad_takes_no_step():
+    model = sw.DistributedModelParallel(Scaled(torch.optim.Adagrad))
+    with model.no_sync():
+        model(ids(0))[0].backward()
+    loss, _ = model(ids(0))
+    torch.autograd.grad(loss, model.module.gain, retain_graph=True)
+    loss.backward()
+    assert rows(model) == pytest.approx([-1, 0, 0, 0])
+
+
+@pytest.mark.ranks(2)
+def test_a_signal_handler_that_calls_the_model_is_refused_not_deadlocked():
+    model, refusals = sw.DistributedModelParallel(Scaled()), []
+
+    def save(*_):
+        with pytest.raises(sw.ShardwrightError, match="signal handler") as refusal:
+            model.state_dict()
+        refusals.append(refusal)
+
+    wire = model._world.wire
+    wait, before = wire.wait, signal.signal(signal.SIGUSR1, save)
+    wire.wait = lambda ticket: (signal.raise_signal(signal.SIGUSR1), wait(ticket))
+    model(ids(1))[0].backward()
+    wire.wait = wait
+    signal.signal(signal.SIGUSR1, before)
+    assert refusals and rows(model) == [0, -1, 0, 0]
+
+
+def test_a_forked_child_reads_a_state_dict_but_cannot_call_the_model():
+    model = sw.DistributedModelParallel(Scaled())
+    model(ids(2))[0].backward()
+    (shard,) = model.state_dict()["ebc.embedding_bags.t.weight"].local_shards()
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(30)
+            with pytest.raises(sw.ShardwrightError, match="forked child"):
+                model.state_dict()
+            os._exit(shard.tensor.tolist() != [[0], [0], [-1], [0]])
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+class Rewinding:
+    """Its own iterator, as that of a data loader with persistent workers is."""
+
+    def __iter__(self):
+        self.batches = iter([ids(0), ids(1)])
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+def test_a_pipeline_follows_a_rewound_iterator_and_the_inner_models_mode():
+    model, loader = sw.DistributedModelParallel(Scaled()), Rewinding()
+    pipeline = sw.TrainPipelineSparseDist(model, None, "cpu")
+    for training in (True, False, True):
+        model.module.train(training)
+        batches = iter(loader)
+        for _ in range(2):
+            pipeline.progress(batches)
+    assert rows(model) == [-2, -2, 0, 0]
+
+
+@pytest.mark.ranks(2)
+def test_a_loaders_error_is_raised_on_its_rank_and_named_on_the_others():
+    def load():
+        yield ids(0)
+        if rank() == 1:
+            raise OSError("corrupt file")
+        yield ids(0)
+
+    pipeline = sw.TrainPipelineSparseDist(sw.DistributedModelParallel(Scaled()), None, "cpu")
+    batches = load()
+    pipeline.progress(batches)
+    with pytest.raises([sw.BatchError, OSError][rank()], match="corrupt file"):
+        pipeline.progress(batches)
+
+
+def test_tiles_go_with_their_model_without_the_cycle_collector():
+    sw.DistributedModelParallel(Scaled())  # PyTorch's lazy imports keep their callers' frames.
+    gc.disable()
+    try:
+        model = sw.DistributedModelParallel(Scaled())
+        pipeline, batches = sw.TrainPipelineSparseDist(model, None, "cpu"), iter([ids(0)])
+        pipeline.progress(batches)
+        with pytest.raises(StopIteration):
+            pipeline.progress(batches)
+        array = weakref.ref(model._engine.arrays[0][0])
+        del model, pipeline
+        assert array() is None
+    finally:
+        gc.enable()
+
+
+def test_a_saved_state_dict_of_version_1_still_loads():
+    model = sw.DistributedModelParallel(Scaled())
+    saved = Path(__file__).parents[1] / "formats" / "state-dict-v1.pt"
+    model.load_state_dict(torch.load(saved, weights_only=True))
+    assert rows(model) == [0, -1, 0, -2]
