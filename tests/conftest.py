@@ -3,16 +3,22 @@
 import inspect
 
 import pytest
+
 from support.pool import Pool
+
+POOL = pytest.StashKey[Pool]()
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run on every rank of worlds of these sizes")
+    config.stash[POOL] = Pool()
+    config.add_cleanup(config.stash[POOL].stop)
 
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
-        metafunc.fixturenames.extend({"world", "pool"} - set(metafunc.fixturenames))
+        if "world" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("world")
         metafunc.parametrize("world", marker.args, ids="{}ranks".format)
 
 
@@ -30,14 +36,13 @@ def pytest_collection_modifyitems(items):
 def pytest_pyfunc_call(pyfuncitem):
     if not (world := world_of(pyfuncitem)):
         return None
-    test, fixtures = pyfuncitem.function, pyfuncitem.funcargs
+    test, fixtures = pyfuncitem.function, pyfuncitem.funcargs | {"world": world}
     arguments = {name: fixtures[name] for name in inspect.signature(test).parameters}
-    fixtures["pool"].run(world, test, **arguments)
+    pyfuncitem.config.stash[POOL].run(world, test, **arguments)
     return True
 
 
-@pytest.fixture(scope="session")
-def pool(tmp_path_factory):
-    workers = Pool(tmp_path_factory.mktemp("rendezvous"))
-    yield workers
-    workers.stop()
+@pytest.fixture
+def pool(pytestconfig):
+    """For tests that compare results across world sizes."""
+    return pytestconfig.stash[POOL]

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Mapping
 
 import pytest
+
 import shardwright as sw
 from support.layouts import describe, held, on_every_layout, plan_for
 from support.models import shard, unsharded

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+
 import shardwright as sw
 from support.layouts import describe
 from support.tables import ADAM, Table

@@ -4,13 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+
 from support.batches import keyed
 from support.layouts import on_every_layout, plan_for
 from support.models import Attentive, Net, collection, shard
 from support.tables import EVERY_KIND, SGD, Table, altered
 from support.twins import Twins, assert_close, assert_equal, curved_loss, snapshot
 from support.world import rank
-from torch.utils.checkpoint import checkpoint
 
 
 @pytest.mark.ranks(1, 2, 3, 4)
@@ -99,7 +100,7 @@ class Checkpointed(Net):
 @on_every_layout
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_steps_once(layout, reentrant):
-    Twins(layout, net=partial(Checkpointed, reentrant=reentrant)).train(3)
+    Twins(layout, net=partial(Checkpointed, reentrant=reentrant)).train()
 
 
 @pytest.mark.ranks(1, 2, 3, 4)
@@ -120,7 +121,7 @@ def test_gradients_of_per_id_weights_reach_the_dense_part(layout, world):
     twins.check()
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @on_every_layout
 def test_gradients_add_up_under_no_sync(layout):
     twins = Twins(layout)

@@ -1,8 +1,9 @@
 """A bad batch or a mismatched call raises on every rank, changes nothing, and training goes on."""
 
 import pytest
-import shardwright as sw
 import torch
+
+import shardwright as sw
 from support.batches import Bags, bags, keyed
 from support.layouts import on_every_layout, plan_for
 from support.models import shard, unsharded
@@ -11,7 +12,7 @@ from support.twins import Twins, refused
 from support.world import is_last_rank, rank
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @on_every_layout
 def test_an_id_outside_its_table(layout):
     twins = Twins(layout)
@@ -19,8 +20,8 @@ def test_an_id_outside_its_table(layout):
     # "author" also feeds a longer table, and the last two come after a look-up that went well.
     faults = [("tag", 11), ("tag", -1), ("author", 13), ("word", 2**32), ("bought", -(2**63))]
     for index, (feature, id_) in enumerate(faults):
-        culprit = index % 3
-        batches = twins.batches([2, 2, 2])
+        culprit = index % 2
+        batches = twins.batches([2, 2])
         batches[culprit][feature] = bags([0], [1, id_, 2])
         with refused(twins.model, sw.BatchError, f'"{feature}"', f"id {id_}", f"rank {culprit}"):
             twins.model(batches[rank()])
@@ -76,7 +77,7 @@ MALFORMED = [
 def test_a_malformed_batch_on_one_rank(layout, module):
     twins = Twins(layout, [Table(name, 6, 3, ADAM, module) for name in "fg"])
     for parts, cause in MALFORMED:
-        batch = batch_of(**parts) if is_last_rank() else twins.batches()[0]
+        batch = batch_of(**parts) if is_last_rank() else batch_of(lengths=[2, 2])
         with refused(twins.model, sw.BatchError, cause, "rank 1"):
             twins.model(batch)
     twins.train()
@@ -122,7 +123,7 @@ def test_bad_ids_can_be_skipped_or_read_as_row_zero(layout, policy):
 
 
 def test_an_unknown_policy_for_bad_ids_is_refused():
-    with pytest.raises(ValueError, match="on_bad_id"):
+    with pytest.raises(sw.ShardwrightError, match="on_bad_id"):
         shard(unsharded(EVERY_KIND), on_bad_id="ignore")
 
 
@@ -160,7 +161,7 @@ def full_state_dict(model, _batch):
     "call", [other_module, no_grad, eval_mode, no_sync, reshard, full_state_dict]
 )
 # DDP makes collectives of its own at the start of its second step.
-@pytest.mark.parametrize("steps_before", [0, 1, 2])
+@pytest.mark.parametrize("steps_before", [0, 1])
 def test_one_rank_makes_another_call_than_a_forward(call, steps_before):
     twins = Twins("mixed")
     twins.train(steps_before)

@@ -1,8 +1,9 @@
 """A bad plan raises on every rank, at construction or at a reshard, and training goes on."""
 
 import pytest
-import shardwright as sw
 import torch
+
+import shardwright as sw
 from support.models import shard, unsharded
 from support.tables import ADAM, Table
 from support.twins import Twins, raises_on_all_ranks, refused

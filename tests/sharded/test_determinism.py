@@ -4,8 +4,9 @@ import os
 from dataclasses import replace
 
 import pytest
-import shardwright as sw
 import torch
+
+import shardwright as sw
 from shardwright import _core
 from support.batches import bags, keyed, random_batch
 from support.layouts import LAYOUTS, on_every_layout, plan_for
@@ -91,7 +92,7 @@ def test_the_number_of_threads_changes_no_bit(layout):
 
 def initial_weights(layout, seed=5):
     # Only rank 0's seed counts.
-    tables = (*EVERY_KIND, Table("half", 9, 7, half=True))
+    tables = (*EVERY_KIND, Table("fp16", 9, 7, half=True))
     return run(layout, tables, steps=0, seed=seed + rank())["weights"]
 
 

@@ -3,15 +3,16 @@
 from functools import partial
 
 import pytest
-import shardwright as sw
 import torch
+from torch import nn
+
+import shardwright as sw
 from support.batches import bags, keyed
 from support.layouts import on_every_layout, plan_for
 from support.models import collection, config, shard, unsharded
 from support.tables import EVERY_KIND, SGD, Table, ramp
 from support.twins import Twins, assert_equal, raises_on_all_ranks, refused
 from support.world import gather, rank
-from torch import nn
 
 
 def ramp_table(name="t", module="bags"):

@@ -1,8 +1,9 @@
 """The fused optimizers' options, and `fused_optimizer`."""
 
 import pytest
-import shardwright as sw
 import torch
+
+import shardwright as sw
 from support.batches import bags, keyed
 from support.layouts import on_every_layout
 from support.models import config, shard

@@ -4,6 +4,7 @@ import os
 import time
 
 import pytest
+
 from support.pool import RanksFailed
 from support.world import gather, rank
 

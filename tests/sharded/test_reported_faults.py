@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
-import shardwright as sw
 import torch
+
+import shardwright as sw
 from support.batches import bags, keyed
 from support.layouts import RECIPES, on_every_layout, plan_for
 from support.models import collection, shard, unsharded

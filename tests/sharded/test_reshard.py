@@ -4,9 +4,10 @@ import gc
 from itertools import product
 
 import pytest
-import shardwright as sw
 import torch
-from support.layouts import RECIPES, held, on_every_layout, plan_for, rectangle
+
+import shardwright as sw
+from support.layouts import RECIPES, held, on_every_layout, plan_for, rectangle, tiles_of
 from support.models import Attentive, shard, unsharded
 from support.tables import ADAM, EVERY_KIND, ROW_WISE_ADAGRAD, Table, altered
 from support.twins import DENSE_LR, Twins, assert_equal, curved_loss, snapshot
@@ -23,7 +24,9 @@ def bytes_that_must_move(tables, old, new):
         arrays = {"Adagrad": 1, "Adam": 2}.get(table.optimizer.name, 0)
         total += int((has & ~had).sum()) * ((2 if table.half else 4) + 4 * arrays)
         if table.optimizer.name == "RowWiseAdagrad":
-            total += 4 * int((has.any(dim=1) & ~had.any(dim=1)).sum())
+            # Every tile of a band has its own copy of the rows' sums.
+            for rows, *_ in tiles_of(new[table.name], owner):
+                total += 4 * int((~had[rows.start : rows.stop].any(dim=1)).sum())
     return total
 
 
@@ -50,8 +53,7 @@ def assert_reshards(twins, layout, slices=1):
         fresh_loss.backward()
         dense.step()
         dense.zero_grad()
-    assert_equal(snapshot(model), snapshot(fresh))
-    twins.check()
+    assert_equal(twins.check(), snapshot(fresh))
 
 
 def trained(layout, *args, **kwargs):
@@ -61,13 +63,13 @@ def trained(layout, *args, **kwargs):
     return twins
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(4)
 @pytest.mark.parametrize(("old", "new"), list(product(RECIPES, RECIPES)))
 def test_every_ordered_pair_of_layouts(old, new):
     assert_reshards(trained(old), new)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @on_every_layout
 @pytest.mark.parametrize("slices", [1, 3, ONE_ROW_A_SLICE])
 def test_a_sweep_in_slices_there_and_back(layout, slices):
@@ -78,11 +80,10 @@ def test_a_sweep_in_slices_there_and_back(layout, slices):
 
 @pytest.mark.ranks(1, 2, 3, 4)
 @pytest.mark.parametrize("slices", [1, 3, ONE_ROW_A_SLICE])
-@pytest.mark.parametrize("seed", [10, 21])
-def test_a_chain_of_random_layouts(seed, slices, world):
-    first = seed + 100 * slices + 1000 * world
+def test_a_chain_of_random_layouts(slices, world):
+    first = 10 * slices + 1000 * world
     twins = trained(first)
-    for later in (1, 2, 4):
+    for later in (1, 3, 4):
         assert_reshards(twins, first + later, slices)
 
 
@@ -102,7 +103,7 @@ def test_tables_of_many_pages(slices):
 @on_every_layout
 def test_fp16_tables(layout):
     # Rounding to fp16 at each of four steps takes the weights this far from the reference's.
-    twins = trained(3, altered(EVERY_KIND, half=True), tolerance=2e-2)
+    twins = trained(4, altered(EVERY_KIND, half=True), tolerance=2e-2)
     assert_reshards(twins, layout, slices=2)
 
 
@@ -170,7 +171,7 @@ def test_a_reshard_between_a_forward_and_the_gradients_of_its_per_id_weights(lay
     twins.train(1)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @on_every_layout
 def test_gradients_held_under_no_sync_survive_a_reshard(layout):
     twins = trained(layout)

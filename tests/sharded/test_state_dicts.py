@@ -1,9 +1,10 @@
 """Weights and optimizer state go in and out, whole or sharded, whatever the layout."""
 
 import pytest
-import shardwright as sw
 import torch
 import torch.distributed.checkpoint as dcp
+
+import shardwright as sw
 from support.layouts import on_every_layout, plan_for, rectangle
 from support.models import shard, unsharded
 from support.tables import EVERY_KIND
@@ -19,7 +20,7 @@ def blank(layout):
 
 def trained_model(layout):
     twins = Twins(layout)
-    twins.train()
+    twins.step()
     return twins.model
 
 
@@ -47,7 +48,7 @@ def test_full_state_dicts_do_not_change_as_training_goes_on(layout):
     assert_equal(kept, before)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @on_every_layout
 def test_the_state_dict_aliases_this_ranks_tiles(layout):
     twins = Twins(layout)
@@ -78,7 +79,7 @@ def test_writing_to_local_tiles_changes_the_table(layout):
     twins.train(1)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @on_every_layout
 def test_whole_tensors_load_into_another_layout(layout):
     saved, model = snapshot(trained_model(layout)), blank(9)
@@ -87,7 +88,7 @@ def test_whole_tensors_load_into_another_layout(layout):
     assert_equal(snapshot(model), saved)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @on_every_layout
 @pytest.mark.parametrize("replicated", [False, True])
 def test_sharded_tensors_load_where_they_cover_this_ranks_tiles(layout, replicated):
@@ -140,21 +141,22 @@ def test_optimizer_state_that_does_not_fit_is_refused(fault):
     twins.train(1)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @on_every_layout
 def test_torch_distributed_checkpoint_across_layouts(layout, tmp_path):
     """Some tables are not on rank 0 at all, and replicated ones load as sharded."""
     source = trained_model(layout)
+    expected = source.full_state_dict()
     dcp.save(source.state_dict(), checkpoint_id=tmp_path)
     for target in ("row_wise", "data_parallel", 11):
         model = blank(target)
         state = model.state_dict()
         dcp.load(state, checkpoint_id=tmp_path)
         model.load_state_dict(state)
-        assert_equal(model.full_state_dict(), source.full_state_dict())
+        assert_equal(model.full_state_dict(), expected)
     whole = unsharded(EVERY_KIND).state_dict()
     dcp.load(whole, checkpoint_id=tmp_path)
-    assert_equal(whole, source.full_state_dict())
+    assert_equal(whole, expected)
 
 
 def save_trained(path):

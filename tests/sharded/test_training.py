@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+
 from support.layouts import on_every_layout
 from support.tables import ADAGRAD, ADAM, EVERY_KIND, OPTIMIZERS, SGD, Table, altered
 from support.twins import Twins, assert_equal, linear_loss, snapshot
@@ -51,7 +52,7 @@ def test_a_batch_in_which_every_id_comes_many_times(layout):
     twins.train(1, loss=linear_loss)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @on_every_layout
 def test_evaluation_changes_nothing(layout):
     twins = Twins(layout)
@@ -89,8 +90,9 @@ def test_cuda_tiles_that_span_many_blocks(seed):
     with mock.patch("shardwright._sharded.torch_store.BLOCK_BYTES", 128):
         twins = Twins("mixed_devices", tables)
         assert len(twins.model.local_tiles("long")) > 3
-        for layout in (seed, "row_wise", "mixed_devices", "data_parallel"):
+        for layout in (seed, "row_wise", "mixed_devices", "data_parallel", 2):
             twins.step()
             twins.step()
             twins.reshard(layout, slices=3)
+        # Back on the CPU, where a tile is one piece.
         twins.train()

@@ -1,10 +1,12 @@
 """A batch is a dict from feature to `Bags`."""
 
 import random
+from functools import lru_cache
 from typing import NamedTuple
 
-import shardwright as sw
 import torch
+
+import shardwright as sw
 
 
 class Bags(NamedTuple):
@@ -22,11 +24,16 @@ def bags(*samples, dtype=torch.int64):
 
 def random_batch(tables, size, seed, dtype=torch.int64):
     """Bags of up to four ids, with keys in any order, one of which feeds no table."""
-    rng = random.Random(seed)
     rows = {"unused": 1000}
     for table in tables:
         for feature in table.features:
             rows[feature] = min(table.rows, rows.get(feature, table.rows))
+    return dict(_drawn(tuple(rows.items()), size, seed, dtype))
+
+
+@lru_cache(maxsize=1024)
+def _drawn(features, size, seed, dtype):
+    rng, rows = random.Random(seed), dict(features)
 
     def sample(feature):
         return [rng.randrange(rows[feature]) for _ in range(rng.randrange(5))]

@@ -1,12 +1,13 @@
 """The layouts that tests run on, and what a layout means for each rank."""
 
+import math
 import random
 from itertools import pairwise
 
 import pytest
-import shardwright as sw
 import torch
 
+import shardwright as sw
 from support.world import rank, ranks_per_host, world_size
 
 RECIPES = (
@@ -33,7 +34,7 @@ def plan_for(tables, layout):
 
 
 def _named(name, table, index):
-    hosts = world_size() // ranks_per_host()
+    hosts = math.ceil(world_size() / ranks_per_host())
     # The first table goes to the last rank, where a stray "rank 0" would show.
     return {
         "table_wise": lambda: sw.table_wise((-1 - index) % world_size()),

@@ -3,9 +3,9 @@
 import os
 from unittest import mock
 
-import shardwright as sw
 import torch
 
+import shardwright as sw
 from support.batches import keyed
 from support.reference import PlainCollection
 from support.world import ranks_per_host

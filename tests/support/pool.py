@@ -3,12 +3,15 @@
 import faulthandler
 import multiprocessing
 import os
+import pickle
 import socket
+import tempfile
 import time
 import traceback
 import uuid
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,6 +20,7 @@ MAX_RANKS = 4
 TIMEOUT_SECONDS = 90
 # Once a rank has failed, the others are probably waiting for it in a collective.
 GRACE_SECONDS = 2
+SLOW_IMPORTS = ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.testing"]
 
 
 class RanksFailed(AssertionError):
@@ -24,10 +28,11 @@ class RanksFailed(AssertionError):
 
 
 class Pool:
-    def __init__(self, folder):
-        self._folder = folder
+    """Starts its workers on first use, and again after any failure."""
+
+    def __init__(self):
         self._processes, self._pipes = [], []
-        self._world = self._rendezvous = None
+        self._folder = self._world = self._rendezvous = None
 
     def run(self, world, function, /, *args, timeout=TIMEOUT_SECONDS, **kwargs):
         """Calls a top-level function on `world` ranks, and returns their results in rank order."""
@@ -35,10 +40,11 @@ class Pool:
         if not self._processes:
             self._start()
         if world != self._world:
-            self._world, self._rendezvous = world, (self._folder / uuid.uuid4().hex).as_uri()
+            self._world = world
+            self._rendezvous = Path(self._folder.name, uuid.uuid4().hex).as_uri()
         try:
             for pipe in self._pipes[:world]:
-                pipe.send((self._rendezvous, world, timeout, function, args, kwargs))
+                _send(pipe, (self._rendezvous, world, timeout, function, args, kwargs))
             return self._collect(world, timeout)
         except BaseException:
             # The ranks may no longer be in step.
@@ -49,12 +55,15 @@ class Pool:
         for process in self._processes:
             process.kill()
             process.join()
+        if self._folder:
+            self._folder.cleanup()
         self._processes, self._pipes, self._world = [], [], None
 
     def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
         # The server imports PyTorch once, so that a restart is quick.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["pytest", "torch", "torch._dynamo"])
+        context.set_forkserver_preload(SLOW_IMPORTS)
         for rank in range(MAX_RANKS):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, theirs))
@@ -85,6 +94,11 @@ class Pool:
         return results
 
 
+def _send(pipe, message):
+    # The pipe's own pickler would move tensors to shared memory.
+    pipe.send_bytes(pickle.dumps(message))
+
+
 def _serve(rank, pipe):
     import torch
     import torch.distributed as dist
@@ -92,6 +106,9 @@ def _serve(rank, pipe):
     faulthandler.enable()
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     os.environ["GLOO_SOCKET_IFNAME"] = loopback
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, Gloo runs faster if its threads do not preempt on waking.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     joined = None
     while True:
         try:
@@ -110,7 +127,7 @@ def _serve(rank, pipe):
         faulthandler.dump_traceback_later(0.9 * timeout)
         try:
             with mock.patch.dict(os.environ):
-                pipe.send((function(*args, **kwargs), None))
+                _send(pipe, (function(*args, **kwargs), None))
         except (Exception, pytest.fail.Exception):
-            pipe.send((None, traceback.format_exc()))
+            _send(pipe, (None, traceback.format_exc()))
         faulthandler.cancel_dump_traceback_later()

@@ -138,8 +138,9 @@ class Twins:
         return self.model.reshard(plan) if slices == 1 else self.model._reshard(plan, slices=slices)
 
     def check(self):
-        """Compares all weights, all optimizer state, and this rank's tiles."""
-        weights, state = snapshot(self.model).values()
+        """Compares all weights, all optimizer state, and this rank's tiles. Returns a snapshot."""
+        found = snapshot(self.model)
+        weights, state = deepcopy(found).values()
         expected = dict(self.plain.state_dict())
         for plain in self.plain_tables.values():
             key = plain.table.key
@@ -152,3 +153,4 @@ class Twins:
         assert_close(
             {key: value.float() for key, value in weights.items()}, expected, self.tolerance
         )
+        return found

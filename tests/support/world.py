@@ -16,8 +16,8 @@ def is_last_rank():
 
 
 def ranks_per_host():
-    """Four ranks pose as two hosts."""
-    return 2 if world_size() == 4 else world_size()
+    """Three or four ranks pose as two hosts."""
+    return min(2, world_size())
 
 
 def gather(value):
