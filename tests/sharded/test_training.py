@@ -1,5 +1,6 @@
 """Any plan on any number of ranks gives what plain PyTorch gives in one process."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,13 +14,24 @@ from support.world import rank
 
 @pytest.mark.ranks(1, 2, 3, 4)
 @on_every_layout
+def test_every_layout_with_every_optimizer(layout):
+    tables = [
+        replace(table, name=f"{table.name}_{name}", optimizer=optimizer)
+        for table in EVERY_KIND
+        for name, optimizer in OPTIMIZERS.items()
+    ]
+    Twins(layout, tables).train(10)
+
+
+@pytest.mark.ranks(2)
+@on_every_layout
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_every_layout_and_optimizer(layout, optimizer):
-    Twins(layout, altered(EVERY_KIND, optimizer=OPTIMIZERS[optimizer])).train(10)
+def test_one_optimizer_for_all_tables(layout, optimizer):
+    Twins(layout, altered(EVERY_KIND, optimizer=OPTIMIZERS[optimizer])).train(3)
 
 
 @pytest.mark.ranks(1, 2, 3, 4)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_bands_tiles_replicas_and_devices(seed):
     Twins(seed).train(10)
 

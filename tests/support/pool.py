@@ -1,6 +1,7 @@
 """Worker processes that run a function on every rank of a Gloo world, and outlive the test."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -104,6 +105,7 @@ def _serve(rank, pipe):
     import torch.distributed as dist
 
     faulthandler.enable()
+    gc.freeze()  # Or every collection would walk all of PyTorch.
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     os.environ["GLOO_SOCKET_IFNAME"] = loopback
     if hasattr(os, "SCHED_BATCH"):
