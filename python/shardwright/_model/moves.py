@@ -96,7 +96,9 @@ class ReshardHandle:
             if not isinstance(error, _core.BatchError):  # A mismatched call changes nothing.
                 self._end()
             if self._slices_done > before:
-                self._tell_sharders(self._tables)
+                # The move's error is the one that every rank has, so it must be the one raised.
+                if problem := attempt(lambda: self._tell_sharders(self._tables)):
+                    error.add_note(f"A sharder's reshard then failed on this rank: {problem}")
             raise
         if self._slices_done == self._slices:
             self._end()

@@ -1,6 +1,9 @@
 """Moves the engine's bytes between ranks with `torch.distributed`."""
 
+import os
 from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import cast
 from weakref import WeakKeyDictionary
@@ -20,13 +23,14 @@ class _Channel:
     """
 
     def __init__(self, parent: dist.ProcessGroup, timeout: timedelta) -> None:
-        group = dist.new_group(
-            dist.get_process_group_ranks(parent),
-            timeout=timeout,
-            backend="gloo",
-            # Ranks outside a subgroup do not construct this model.
-            use_local_synchronization=parent is not dist.group.WORLD,
-        )
+        with _new_threads_do_not_preempt():
+            group = dist.new_group(
+                dist.get_process_group_ranks(parent),
+                timeout=timeout,
+                backend="gloo",
+                # Ranks outside a subgroup do not construct this model.
+                use_local_synchronization=parent is not dist.group.WORLD,
+            )
         self.group = cast(dist.ProcessGroup, group)
         # Each work keeps its tensor alive. After a failure they stay for good, as Gloo may yet
         # write to them.
@@ -81,6 +85,21 @@ class Wire:
     def _give_up(self) -> None:
         self._channel.broken = True
         _broken_channels.append(self._channel)
+
+
+@contextmanager
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """Threads started within get Linux's `SCHED_BATCH`, and the caller's own policy is restored.
+
+    Gloo's socket thread polls a lock that the sender holds. Where it wakes on the sender's core and
+    preempts it, it spins for a whole time slice, which costs milliseconds for each message.
+    """
+    with ExitStack() as restore:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _timeout_of(group: dist.ProcessGroup) -> timedelta:

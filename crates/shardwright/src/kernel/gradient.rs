@@ -138,11 +138,4 @@ impl Addends for SortedTerms<'_> {
         let term = self.terms[self.order[index] as usize];
         (std::ptr::with_exposed_provenance(term.address), term.scale)
     }
-
-    #[inline(always)]
-    fn upcoming(self, index: usize) -> *const f32 {
-        /// Terms are mostly in the last-level cache, which is much nearer than memory.
-        const AHEAD: usize = 8;
-        self.get((index + AHEAD).min(self.order.len() - 1)).0
-    }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::element::Element;
 use super::path::Kernel;
-use super::sum::{Addends, rows_ahead, sum_rows};
+use super::sum::{Addends, Row, rows_ahead, sum_rows};
 use super::vector::{Vector, prefetch, specialise_width};
 use crate::memory::{Matrix, MatrixMut};
 
@@ -67,8 +67,10 @@ impl<E: Element> Addends for Rows<'_, E> {
     }
 
     #[inline(always)]
-    fn upcoming(self, index: usize) -> *const E {
-        self.source.address(self.bags.ids.get(index + self.ahead).map_or(0, |&id| id as usize))
+    fn look_ahead(self, index: usize, column: usize, columns: usize) {
+        if let Some(&id) = self.bags.ids.get(index + self.ahead) {
+            prefetch(self.source.address(id as usize).wrapping_add(column), columns);
+        }
     }
 }
 
@@ -97,7 +99,7 @@ impl<E: Element> Pool<'_, E> {
             let end = bags.start(bag + 1);
             let into = self.output.row_mut(target(bag)).as_mut_ptr();
             // SAFETY: `row` and `row_mut` checked every index, and rows have `width` values.
-            unsafe { sum_rows::<V>(rows, start..end, width, into, accumulate) };
+            unsafe { sum_rows::<V>(rows, start..end, width, Row { into, accumulate }) };
             start = end;
         }
     }

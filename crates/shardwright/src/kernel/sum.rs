@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::element::Element;
-use super::vector::{LANES, Vector, prefetch};
+use super::vector::{LANES, Vector};
 
 /// How many rows ahead to prefetch: enough bytes to keep the memory bus busy through one miss.
 #[inline(always)]
 pub fn rows_ahead<E>(width: usize) -> usize {
-    (6144 / (width * size_of::<E>()).max(1)).clamp(2, 32)
+    (3072 / (width * size_of::<E>()).max(1)).clamp(2, 32)
 }
 
 /// A list of rows, each with a weight.
@@ -18,21 +18,44 @@ pub trait Addends: Copy {
     /// The row's address and its weight.
     fn get(self, index: usize) -> (*const Self::Element, f32);
 
-    /// A row some way after `index`, to prefetch. It need not be valid.
-    fn upcoming(self, index: usize) -> *const Self::Element;
+    /// Prefetches some columns of a row that comes a while after `index`, if that helps.
+    #[inline(always)]
+    fn look_ahead(self, _index: usize, _column: usize, _columns: usize) {}
 }
 
-/// Writes the sum of some addends to `into`, or adds it to what is there.
+/// Takes a sum while it is still in registers.
+pub trait Sink<V>: Copy {
+    unsafe fn put(self, sum: V, column: usize, lanes: usize);
+}
+
+/// A row that the sum is written to, or added to.
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub into: *mut f32,
+    pub accumulate: bool,
+}
+
+impl<V: Vector> Sink<V> for Row {
+    #[inline(always)]
+    unsafe fn put(self, sum: V, column: usize, lanes: usize) {
+        // SAFETY: as promised to `sum_rows`.
+        unsafe {
+            let to = self.into.add(column);
+            if self.accumulate { V::load(to, lanes) + sum } else { sum }.store(to, lanes);
+        }
+    }
+}
+
+/// Adds up some of the addends, in order.
 ///
 /// # Safety
-/// The CPU must have `V`'s instructions. `into` and every row must be good for `width` values.
+/// The CPU must have `V`'s instructions. The sink and every row must be good for `width` values.
 #[inline(always)]
 pub unsafe fn sum_rows<V: Vector>(
     addends: impl Addends,
     range: Range<usize>,
     width: usize,
-    into: *mut f32,
-    accumulate: bool,
+    sink: impl Sink<V>,
 ) {
     let mut column = 0;
     macro_rules! blocks_of {
@@ -40,7 +63,7 @@ pub unsafe fn sum_rows<V: Vector>(
             $repeat $lanes > 0 && width - column >= $vectors * $lanes {
                 let block = Block { addends, column, lanes: $lanes };
                 // SAFETY: the caller's promise, and the block ends within `width`.
-                unsafe { block.sum::<V, $vectors>(range.clone(), into, accumulate) };
+                unsafe { block.sum::<V, $vectors>(range.clone(), sink) };
                 column += $vectors * $lanes;
             }
         };
@@ -62,13 +85,13 @@ struct Block<A> {
 
 impl<A: Addends> Block<A> {
     #[inline(always)]
-    unsafe fn sum<V: Vector, const N: usize>(self, range: Range<usize>, into: *mut f32, add: bool) {
+    unsafe fn sum<V: Vector, const N: usize>(self, range: Range<usize>, sink: impl Sink<V>) {
         let Self { addends, column, lanes } = self;
         // SAFETY: as promised to `sum_rows`.
         unsafe {
             let mut sums = [V::splat(0.0); N];
             for index in range {
-                prefetch(addends.upcoming(index).wrapping_add(column), N * lanes);
+                addends.look_ahead(index, column, N * lanes);
                 let (row, weight) = addends.get(index);
                 let weight = V::splat(weight);
                 for (vector, sum) in sums.iter_mut().enumerate() {
@@ -77,9 +100,7 @@ impl<A: Addends> Block<A> {
                 }
             }
             for (vector, &sum) in sums.iter().enumerate() {
-                let to = into.add(column + vector * LANES);
-                let value = if add { V::load(to, lanes) + sum } else { sum };
-                value.store(to, lanes);
+                sink.put(sum, column + vector * LANES, lanes);
             }
         }
     }

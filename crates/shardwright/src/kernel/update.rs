@@ -6,7 +6,7 @@ use super::element::Element;
 use super::gradient::Gradient;
 use super::path::Kernel;
 use super::rule::Rule;
-use super::sum::{rows_ahead, sum_rows};
+use super::sum::{Row, Sink, rows_ahead, sum_rows};
 use super::vector::{LANES, Vector, for_each_vector, prefetch, specialise_width};
 use crate::memory::{Buffer, Matrix, MatrixMut};
 use crate::table::Optimizer;
@@ -44,16 +44,16 @@ pub struct Apply<'a, E> {
 }
 
 /// One row's gradient, padded with zeros to whole vectors.
-struct RowGradient(Buffer<f32>);
+struct RowGradient<'a>(&'a mut [f32]);
 
-// For every method: the CPU must have `V`'s instructions, `width` must be the one given to `new`
-// and the gradient's, and `weights` must be good for `width` values.
-impl RowGradient {
-    fn new(width: usize) -> Self {
-        Self(Buffer::collect(width.next_multiple_of(LANES), std::iter::repeat(0.0)))
+// For every unsafe method: the CPU must have `V`'s instructions, `width` must be the gradient's and
+// fit the slice once padded, and `weights` must be good for `width` values.
+impl RowGradient<'_> {
+    fn scratch(width: usize, rows: usize) -> Buffer<f32> {
+        Buffer::new(rows * width.next_multiple_of(LANES))
     }
 
-    /// Forms the gradient of the `index`th id, and returns its squared norm, lane by lane.
+    /// Forms the gradient of the `index`th id, as the optimizer will see it.
     #[inline(always)]
     unsafe fn form<V: Vector, E: Element>(
         &mut self,
@@ -62,30 +62,54 @@ impl RowGradient {
         rule: &Rule,
         weights: *const E,
         width: usize,
-    ) -> V {
+    ) {
         let (sums, row) = (gradient.sums(), self.0.as_mut_ptr());
         let terms = sums.start(index)..sums.start(index + 1);
         // SAFETY: as stated above.
         unsafe {
-            sum_rows::<V>(gradient.addends(), terms, width, row, false);
-            let mut squares = V::splat(0.0);
-            for_each_vector!(width, |column, lanes| {
-                let mut value = V::load(row.add(column), lanes) * V::splat(rule.gradient_scale);
-                if rule.weight_decay != 0.0 {
+            let (scale, decay) = (V::splat(rule.gradient_scale), V::splat(rule.weight_decay));
+            sum_rows::<V>(gradient.addends(), terms, width, Scaled { into: row, scale });
+            if rule.weight_decay != 0.0 {
+                for_each_vector!(width, |column, lanes| {
                     let weight: V = E::load(weights.add(column), lanes);
-                    value = value + weight * V::splat(rule.weight_decay);
-                }
-                value.store(row.add(column), LANES);
-                squares = squares + value * value;
-            });
-            squares
+                    (self.at::<V>(column) + weight * decay).store(row.add(column), LANES);
+                });
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn squared_norm<V: Vector>(&self, width: usize) -> f32 {
+        // SAFETY: as stated above.
+        unsafe {
+            let mut squares = self.at::<V>(0) * self.at::<V>(0);
+            for vector in 1..width.div_ceil(LANES) {
+                let values: V = self.at(vector * LANES);
+                squares = squares + values * values;
+            }
+            squares.total()
         }
     }
 
     #[inline(always)]
     unsafe fn at<V: Vector>(&self, column: usize) -> V {
-        // SAFETY: as stated above, and the row is padded.
+        // SAFETY: as stated above.
         unsafe { V::load(self.0.as_ptr().add(column), LANES) }
+    }
+}
+
+/// Writes whole vectors, so the padding gets the zeros that a tail's idle lanes hold.
+#[derive(Clone, Copy)]
+struct Scaled<V> {
+    into: *mut f32,
+    scale: V,
+}
+
+impl<V: Vector> Sink<V> for Scaled<V> {
+    #[inline(always)]
+    unsafe fn put(self, sum: V, column: usize, _lanes: usize) {
+        // SAFETY: `into` is a `RowGradient`.
+        unsafe { (sum * self.scale).store(self.into.add(column), LANES) }
     }
 }
 
@@ -98,7 +122,14 @@ impl Kernel for Totals<'_> {
             let terms = sums.start(index)..sums.start(index + 1);
             let into = self.output.row_mut(row).as_mut_ptr();
             // SAFETY: the caller's promise, and all rows have `width` values.
-            unsafe { sum_rows::<V>(self.gradient.addends(), terms, width, into, false) };
+            unsafe {
+                sum_rows::<V>(
+                    self.gradient.addends(),
+                    terms,
+                    width,
+                    Row { into, accumulate: false },
+                )
+            };
         }
     }
 }
@@ -108,13 +139,16 @@ impl<E: Element> Kernel for Norms<'_, E> {
     unsafe fn run<V: Vector>(self) {
         let Self { gradient, range, rule, weights, output } = self;
         assert_eq!(gradient.columns(), weights.columns());
-        let mut row_gradient = RowGradient::new(weights.columns());
+        let mut scratch = RowGradient::scratch(weights.columns(), 1);
+        let mut row_gradient = RowGradient(&mut scratch);
         specialise_width!(weights.columns(), |width| {
             for (index, norm) in range.zip(output) {
                 let row = weights.row(gradient.ids()[index] as usize).as_ptr();
                 // SAFETY: the caller's promise, and all rows have `width` values.
-                let squares: V = unsafe { row_gradient.form(gradient, index, rule, row, width) };
-                *norm = squares.total();
+                unsafe {
+                    row_gradient.form::<V, E>(gradient, index, rule, row, width);
+                    *norm = row_gradient.squared_norm::<V>(width);
+                }
             }
         })
     }
@@ -151,67 +185,107 @@ impl<E: Element> Apply<'_, E> {
         }
     }
 
+    /// A row's gradient is formed one turn before the row takes its step. So the long wait for a
+    /// row-wise rate, through a sum, a root and two divisions, overlaps the previous row's step.
     #[inline(always)]
     unsafe fn step_rows<V: Vector>(&mut self, width: usize) {
-        let (gradient, rule, ids) = (self.gradient, *self.rule, self.gradient.ids());
-        let ahead = rows_ahead::<E>(width);
+        let (ids, ahead) = (self.gradient.ids(), rows_ahead::<E>(width));
         for &id in ids[self.range.clone()].iter().take(ahead) {
             self.prefetch_row(id, width);
         }
-        let mut row_gradient = RowGradient::new(width);
-        for index in self.range.clone() {
+        let mut scratch = RowGradient::scratch(width, 2);
+        let (first, second) = scratch.split_at_mut(width.next_multiple_of(LANES));
+        let (mut forming, mut formed) = (RowGradient(first), RowGradient(second));
+        let mut waiting = None;
+        for index in self.range.start..self.range.end + 1 {
             if let Some(&id) = ids.get(index + ahead) {
                 self.prefetch_row(id, width);
             }
-            let id = ids[index] as usize;
-            let weights = self.weights.row_mut(id).as_mut_ptr();
-            let [first, second] = &mut self.state;
-            let row_of = |array: &mut Option<MatrixMut<'_, f32>>| {
-                array.as_mut().map_or(std::ptr::null_mut(), |a| a.row_mut(id).as_mut_ptr())
-            };
-            let (first, second) = (row_of(first), row_of(second));
-            let noise = rule.rounding.row(self.origin.0 + id);
-
-            // SAFETY: `run` checked that this optimizer's arrays exist, with rows of the right
-            // width, and `row_mut` that they have this row.
+            let mut next = None;
+            // SAFETY: the caller's promise.
             unsafe {
-                let squares: V = row_gradient.form(gradient, index, &rule, weights, width);
-                let (step_size, eps) = (V::splat(rule.step_size), V::splat(rule.eps));
-                macro_rules! descend {
-                    (|$g:ident, $column:ident, $lanes:ident| $step:expr) => {
-                        for_each_vector!(width, |$column, $lanes| {
-                            let ($g, at) = (row_gradient.at::<V>($column), weights.add($column));
-                            let moved = E::load::<V>(at, $lanes) - $step;
-                            E::store(moved, at, $lanes, noise, self.origin.1 + $column);
-                        })
-                    };
+                if index < self.range.end {
+                    next = Some(self.prepare::<V>(index, &mut forming, width));
                 }
-                match rule.optimizer {
-                    Optimizer::Sgd => descend!(|g, column, lanes| step_size * g),
-                    Optimizer::RowWiseAdagrad => {
-                        let norm = match self.norms {
-                            Some(norms) => norms[index],
-                            None => squares.total(),
-                        };
-                        *first += norm / rule.table_columns as f32;
-                        let rate = V::splat(rule.step_size / ((*first).sqrt() + rule.eps));
-                        descend!(|g, column, lanes| rate * g)
-                    }
-                    Optimizer::Adagrad => descend!(|g, column, lanes| {
-                        let sum = V::load(first.add(column), lanes) + g * g;
-                        sum.store(first.add(column), lanes);
+                if let Some((id, step_size)) = waiting {
+                    self.descend::<V>(id, step_size, &formed, width);
+                }
+            }
+            (waiting, forming, formed) = (next, formed, forming);
+        }
+    }
+
+    /// Forms the gradient of the `index`th id, and returns that id with its row's step size.
+    #[inline(always)]
+    unsafe fn prepare<V: Vector>(
+        &mut self,
+        index: usize,
+        into: &mut RowGradient<'_>,
+        width: usize,
+    ) -> (usize, f32) {
+        let (rule, id) = (self.rule, self.gradient.ids()[index] as usize);
+        let weights = self.weights.as_matrix().row(id).as_ptr();
+        // SAFETY: the caller's promise, and the row has `width` values.
+        unsafe { into.form::<V, E>(self.gradient, index, rule, weights, width) };
+        let (Optimizer::RowWiseAdagrad, Some(sums)) = (rule.optimizer, &mut self.state[0]) else {
+            return (id, rule.step_size);
+        };
+        let norm = match self.norms {
+            Some(norms) => norms[index],
+            // SAFETY: the caller's promise.
+            None => unsafe { into.squared_norm::<V>(width) },
+        };
+        let sum = &mut sums.row_mut(id)[0];
+        *sum += norm / rule.table_columns as f32;
+        (id, rule.step_size / (sum.sqrt() + rule.eps))
+    }
+
+    #[inline(always)]
+    unsafe fn descend<V: Vector>(
+        &mut self,
+        id: usize,
+        step_size: f32,
+        gradient: &RowGradient<'_>,
+        width: usize,
+    ) {
+        let (rule, weights) = (self.rule, self.weights.row_mut(id).as_mut_ptr());
+        let noise = rule.rounding.row(self.origin.0 + id);
+        // SAFETY: the caller's promise. `run` checked that rows of weights and of state have `width`
+        // values, and `row_mut` that this row exists.
+        unsafe {
+            let (step_size, eps) = (V::splat(step_size), V::splat(rule.eps));
+            macro_rules! descend {
+                (|$g:ident, $column:ident, $lanes:ident| $step:expr) => {
+                    for_each_vector!(width, |$column, $lanes| {
+                        let ($g, at) = (gradient.at::<V>($column), weights.add($column));
+                        let moved = E::load::<V>(at, $lanes) - $step;
+                        E::store(moved, at, $lanes, noise, self.origin.1 + $column);
+                    })
+                };
+            }
+            match (rule.optimizer, &mut self.state) {
+                (Optimizer::Adagrad, [Some(sums), _]) => {
+                    let sums = sums.row_mut(id).as_mut_ptr();
+                    descend!(|g, column, lanes| {
+                        let sum = V::load(sums.add(column), lanes) + g * g;
+                        sum.store(sums.add(column), lanes);
                         step_size * g / (sum.sqrt() + eps)
-                    }),
-                    Optimizer::Adam => descend!(|g, column, lanes| {
-                        let mean = V::load(first.add(column), lanes);
-                        let mean = mean + (g - mean) * V::splat(rule.moment_gains.0);
-                        let square = V::load(second.add(column), lanes) * V::splat(rule.beta2)
-                            + V::splat(rule.moment_gains.1) * g * g;
-                        mean.store(first.add(column), lanes);
-                        square.store(second.add(column), lanes);
-                        step_size * mean / (square.sqrt() / V::splat(rule.bias_correction) + eps)
-                    }),
+                    })
                 }
+                (Optimizer::Adam, [Some(means), Some(squares)]) => {
+                    let (means, squares) =
+                        (means.row_mut(id).as_mut_ptr(), squares.row_mut(id).as_mut_ptr());
+                    descend!(|g, column, lanes| {
+                        let mean = V::load(means.add(column), lanes);
+                        let mean = mean + (g - mean) * V::splat(rule.moment_gains.0);
+                        let square = V::load(squares.add(column), lanes) * V::splat(rule.beta2)
+                            + V::splat(rule.moment_gains.1) * g * g;
+                        mean.store(means.add(column), lanes);
+                        square.store(squares.add(column), lanes);
+                        step_size * mean / (square.sqrt() / V::splat(rule.bias_correction) + eps)
+                    })
+                }
+                _ => descend!(|g, column, lanes| step_size * g),
             }
         }
     }

@@ -1,5 +1,7 @@
 //! Splits one feature's ids by route.
 
+use std::ops::Range;
+
 use super::batch::FeatureIds;
 use super::collection::Pooling;
 use super::routes::Routes;
@@ -32,7 +34,12 @@ impl Ask {
         let mut asks = match routes.all().len() {
             _ if feature.ids.is_empty() => Vec::new(),
             1 => vec![Self::whole(feature, pooled)],
-            _ => Self::scatter(feature, routes, pooled),
+            _ => match routes.few_ranges().filter(|_| pooled && feature.weights.is_none()) {
+                Some(ranges) => (ranges.enumerate())
+                    .filter_map(|(route, rows)| Self::filter(feature, route, rows))
+                    .collect(),
+                None => Self::scatter(feature, routes, pooled),
+            },
         };
         for ask in &mut asks {
             // Leave out whatever says nothing, so that it is neither sent nor read.
@@ -87,6 +94,29 @@ impl Ask {
             (ask.ends, ask.targets) = (Some(ends), Some(targets));
         }
         ask
+    }
+
+    /// The bags of the ids within `rows`. Each id is written, and kept by moving on.
+    fn filter(feature: &FeatureIds, route: usize, rows: Range<u64>) -> Option<Self> {
+        let mut ids = Buffer::new(feature.ids.len());
+        let [mut ends, mut targets] = [(); 2].map(|()| Buffer::new(feature.ends.len()));
+        let (all_ids, id_slots, end_slots, target_slots) =
+            (&feature.ids[..], &mut ids[..], &mut ends[..], &mut targets[..]);
+        let (mut kept, mut bags) = (0, 0);
+        for (bag, sample) in feature.bags().zip(0..) {
+            let before = kept;
+            for &id in &all_ids[bag] {
+                id_slots[kept] = id as u32;
+                kept += usize::from(id.wrapping_sub(rows.start) < rows.end - rows.start);
+            }
+            (end_slots[bags], target_slots[bags]) = (kept as u32, sample);
+            bags += usize::from(kept > before);
+        }
+        ids.truncate(kept);
+        ends.truncate(bags);
+        targets.truncate(bags);
+        let (ends, targets) = (Some(ends), Some(targets));
+        (kept > 0).then_some(Self { route, ids, ends, weights: None, targets, scales: None })
     }
 
     /// A counting sort of the ids' places by route, with no branch that depends on an id.

@@ -1,6 +1,7 @@
 //! Where each row of a table is served. It is derived from the layout, and never patched.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use crate::layout::{Layout, Owner, Tile};
 use crate::limits::ROUTE_ROWS;
@@ -65,6 +66,15 @@ impl Routes {
 
     pub fn all(&self) -> &[Route] {
         &self.routes
+    }
+
+    /// Each route's rows, if there are so few runs that testing every id against each is quickest.
+    pub fn few_ranges(&self) -> Option<impl Iterator<Item = Range<u64>>> {
+        const FEW: usize = 4;
+        let starts = std::iter::once(&0).chain(&self.edges);
+        let ranges =
+            starts.zip(self.edges.iter().chain([&u64::MAX])).map(|(&start, &end)| start..end);
+        (self.route_of_run.len() == self.routes.len() && self.routes.len() <= FEW).then_some(ranges)
     }
 
     /// The index of the route that serves a row.
