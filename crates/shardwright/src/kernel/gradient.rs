@@ -10,6 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use super::pool::Bags;
 use super::sort::Groups;
 use super::sum::Addends;
+use super::vector::prefetch;
 use crate::memory::{Buffer, Matrix};
 
 /// The gradients of some bags.
@@ -137,5 +138,15 @@ impl Addends for SortedTerms<'_> {
     fn get(self, index: usize) -> (*const f32, f32) {
         let term = self.terms[self.order[index] as usize];
         (std::ptr::with_exposed_provenance(term.address), term.scale)
+    }
+
+    #[inline(always)]
+    fn look_ahead(self, index: usize, column: usize, columns: usize) {
+        /// Gradients are mostly in the last-level cache, which is much nearer than a table's rows.
+        const AHEAD: usize = 8;
+        if let Some(&term) = self.order.get(index + AHEAD) {
+            let row = std::ptr::without_provenance::<f32>(self.terms[term as usize].address);
+            prefetch(row.wrapping_add(column), columns);
+        }
     }
 }

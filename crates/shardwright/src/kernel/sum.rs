@@ -18,9 +18,8 @@ pub trait Addends: Copy {
     /// The row's address and its weight.
     fn get(self, index: usize) -> (*const Self::Element, f32);
 
-    /// Prefetches some columns of a row that comes a while after `index`, if that helps.
-    #[inline(always)]
-    fn look_ahead(self, _index: usize, _column: usize, _columns: usize) {}
+    /// Prefetches some columns of a row that comes a while after `index`.
+    fn look_ahead(self, index: usize, column: usize, columns: usize);
 }
 
 /// Takes a sum while it is still in registers.

@@ -1,9 +1,10 @@
 //! Splits one feature's ids by route.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::batch::FeatureIds;
 use super::collection::Pooling;
+use super::feature_ids::FeatureIds;
 use super::routes::Routes;
 use crate::kernel::{Bags, Groups};
 use crate::memory::Buffer;
@@ -11,7 +12,7 @@ use crate::memory::Buffer;
 /// The ids of one feature that follow one route, in bags that are never empty.
 pub struct Ask {
     pub route: usize,
-    ids: Buffer<u32>,
+    ids: Arc<Buffer<u32>>,
     ends: Option<Buffer<u32>>,
     weights: Option<Buffer<f32>>,
     /// Each bag's row in the output. Without them, the bags are all of its rows in order.
@@ -31,10 +32,11 @@ impl Ask {
     /// An ask for each route that any of the ids follows.
     pub fn split(feature: &FeatureIds, routes: &Routes, pooling: Pooling) -> Vec<Self> {
         let pooled = pooling != Pooling::Sequence;
+        let plain = feature.weights.is_none() && feature.upper_bits.is_none();
         let mut asks = match routes.all().len() {
             _ if feature.ids.is_empty() => Vec::new(),
             1 => vec![Self::whole(feature, pooled)],
-            _ => match routes.few_ranges().filter(|_| pooled && feature.weights.is_none()) {
+            _ => match routes.few_ranges().filter(|_| pooled && plain) {
                 Some(ranges) => (ranges.enumerate())
                     .filter_map(|(route, rows)| Self::filter(feature, route, rows))
                     .collect(),
@@ -74,7 +76,7 @@ impl Ask {
         let count = feature.ids.len();
         let mut ask = Self {
             route: 0,
-            ids: Buffer::collect(count, feature.ids.iter().map(|&id| id as u32)),
+            ids: feature.ids.clone(),
             ends: None,
             weights: (feature.weights.as_ref().filter(|_| pooled))
                 .map(|weights| Buffer::collect(count, weights.iter().copied())),
@@ -106,8 +108,8 @@ impl Ask {
         for (bag, sample) in feature.bags().zip(0..) {
             let before = kept;
             for &id in &all_ids[bag] {
-                id_slots[kept] = id as u32;
-                kept += usize::from(id.wrapping_sub(rows.start) < rows.end - rows.start);
+                id_slots[kept] = id;
+                kept += usize::from(u64::from(id).wrapping_sub(rows.start) < rows.end - rows.start);
             }
             (end_slots[bags], target_slots[bags]) = (kept as u32, sample);
             bags += usize::from(kept > before);
@@ -115,14 +117,14 @@ impl Ask {
         ids.truncate(kept);
         ends.truncate(bags);
         targets.truncate(bags);
-        let (ends, targets) = (Some(ends), Some(targets));
+        let (ids, ends, targets) = (Arc::new(ids), Some(ends), Some(targets));
         (kept > 0).then_some(Self { route, ids, ends, weights: None, targets, scales: None })
     }
 
     /// A counting sort of the ids' places by route, with no branch that depends on an id.
     fn scatter(feature: &FeatureIds, routes: &Routes, pooled: bool) -> Vec<Self> {
         let count = feature.ids.len();
-        let route_of = Buffer::collect(count, feature.ids.iter().map(|&id| routes.of_row(id)));
+        let route_of = Buffer::collect(count, feature.rows().map(|row| routes.of_row(row)));
         let mut cursors = vec![0_u32; routes.all().len()];
         for &route in route_of.iter() {
             cursors[route as usize] += 1;
@@ -157,9 +159,8 @@ impl Ask {
     fn select(feature: &FeatureIds, route: usize, places: &[u32], samples: Option<&[u32]>) -> Self {
         let count = places.len();
         let indices = || places.iter().map(|&place| place as usize);
-        // A route's base is a multiple of 2^32, so the cast subtracts it.
         let all_ids = &feature.ids[..];
-        let ids = Buffer::collect(count, indices().map(|index| all_ids[index] as u32));
+        let ids = Arc::new(Buffer::collect(count, indices().map(|index| all_ids[index])));
         let Some(sample_of) = samples else {
             let targets = Some(Buffer::collect(count, places.iter().copied()));
             return Self { route, ids, ends: None, weights: None, targets, scales: None };

@@ -1,12 +1,11 @@
 //! A user's batch is checked once, into a [`Batch`] that cannot be wrong.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::collection::Collection;
+use super::feature_ids::{FeatureIds, OnBadId};
 use crate::digest::digest;
 use crate::error::{Error, Result, ensure};
 use crate::limits::MAX_BATCH_IDS;
@@ -35,16 +34,6 @@ impl Integers<'_> {
     }
 }
 
-/// What to do with an id outside its table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum OnBadId {
-    Raise,
-    Skip,
-    /// Read row 0.
-    Zero,
-}
-
 /// A keyed jagged tensor as the user gave it: for each key in turn, a bag for each sample.
 #[derive(Clone, Copy, Debug)]
 pub struct RawBatch<'a> {
@@ -65,50 +54,6 @@ impl RawBatch<'_> {
         let integers = [Some(self.values), self.lengths, self.offsets].map(|i| i.map(of_integers));
         let weights = self.weights.map(|weights| xxh3_64(bytemuck::cast_slice(weights)));
         digest(&(self.keys, integers, weights, self.stride))
-    }
-}
-
-/// One feature's bags. Every id is a row of its table.
-pub struct FeatureIds {
-    pub ids: Buffer<u64>,
-    /// Where in `ids` each sample's bag ends.
-    pub ends: Buffer<u32>,
-    pub weights: Option<Buffer<f32>>,
-    /// Ids that were skipped, or read as row 0.
-    pub bad_ids: usize,
-    /// The feature's place among the user's values.
-    first_value: usize,
-    /// If any id was skipped, the places within the feature of those that are left.
-    survivors: Option<Vec<u32>>,
-}
-
-impl FeatureIds {
-    /// For each sample, its range of `ids`.
-    pub fn bags(&self) -> impl Iterator<Item = Range<usize>> {
-        self.ends.iter().scan(0, |start, &end| Some(std::mem::replace(start, end as usize)..*start))
-    }
-
-    /// The place among the user's values that an id came from.
-    pub fn origin(&self, index: usize) -> usize {
-        self.first_value + self.survivors.as_ref().map_or(index, |kept| kept[index] as usize)
-    }
-
-    fn read_bad_ids_as_zero(&mut self, rows: u64) {
-        self.ids.iter_mut().filter(|id| **id >= rows).for_each(|id| *id = 0);
-    }
-
-    fn skip_bad_ids(&mut self, rows: u64) {
-        let kept: Vec<u32> =
-            (0..self.ids.len() as u32).filter(|&index| self.ids[index as usize] < rows).collect();
-        for end in self.ends.iter_mut() {
-            *end = kept.partition_point(|index| index < end) as u32;
-        }
-        let places = kept.iter().map(|&index| index as usize);
-        self.ids = Buffer::collect(kept.len(), places.clone().map(|index| self.ids[index]));
-        if let Some(weights) = &mut self.weights {
-            *weights = Buffer::collect(kept.len(), places.map(|index| weights[index]));
-        }
-        self.survivors = Some(kept);
     }
 }
 
@@ -139,37 +84,18 @@ impl Batch {
         let features = collection.features.iter().zip(keys).map(|(feature, key)| {
             let table = &tables[feature.table];
             let offsets = &offsets[key * samples..=(key + 1) * samples];
-            let range = offsets[0] as usize..offsets[samples] as usize;
-            // A negative id becomes a huge one, so that one comparison finds both kinds of fault.
-            let ids = with_slice!(raw.values, |values| {
-                Buffer::collect(range.len(), values[range.clone()].iter().map(|&id| id as u64))
+            let checked = with_slice!(raw.values, |values| {
+                FeatureIds::new(values, weights, offsets, table.rows, on_bad_id)
             });
-            let rows = table.rows as u64;
-            let mut checked = FeatureIds {
-                bad_ids: ids.iter().filter(|&&id| id >= rows).count(),
-                ids,
-                ends: Buffer::collect(samples, offsets[1..].iter().map(|end| end - offsets[0])),
-                weights: weights
-                    .map(|all| Buffer::collect(range.len(), all[range.clone()].iter().copied())),
-                first_value: range.start,
-                survivors: None,
-            };
-            match on_bad_id {
-                _ if checked.bad_ids == 0 => {}
-                OnBadId::Skip => checked.skip_bad_ids(rows),
-                OnBadId::Zero => checked.read_bad_ids_as_zero(rows),
-                OnBadId::Raise => {
-                    let id = checked.ids.iter().find(|&&id| id >= rows).map_or(0, |&id| id as i64);
-                    return Err(Error::Batch(format!(
-                        "feature {:?} on rank {rank} has id {id}, but table {:?} has rows 0..{}. \
-                         Map the ids into range, or pass on_bad_id=\"skip\".",
-                        feature.name,
-                        table.name,
-                        rows - 1
-                    )));
-                }
-            }
-            Ok(checked)
+            checked.map_err(|id| {
+                Error::Batch(format!(
+                    "feature {:?} on rank {rank} has id {id}, but table {:?} has rows 0..{}. \
+                     Map the ids into range, or pass on_bad_id=\"skip\".",
+                    feature.name,
+                    table.name,
+                    table.rows - 1
+                ))
+            })
         });
         Ok(Self {
             samples,

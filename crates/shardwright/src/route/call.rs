@@ -68,7 +68,7 @@ impl Call {
         let mut destinations: Vec<_> = (self.destinations.iter())
             .map(|old| Destination { columns: old.columns.clone(), asks: Vec::new(), ..*old })
             .collect();
-        let bytes = self.batch.features.iter().map(|feature| size_of_val(&*feature.ids)).sum();
+        let bytes = self.batch.features.iter().map(|feature| size_of_val(&feature.ids[..])).sum();
         threads::for_each(&mut destinations, bytes, |destination| {
             let routes = &routes[destination.table];
             let ids = &self.batch.features[destination.feature];

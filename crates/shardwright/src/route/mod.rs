@@ -7,12 +7,14 @@ mod ask;
 mod batch;
 mod call;
 mod collection;
+mod feature_ids;
 mod routes;
 mod segment;
 
 pub use ask::{Ask, DistinctIds};
-pub use batch::{Batch, Integers, OnBadId, RawBatch};
+pub use batch::{Batch, Integers, RawBatch};
 pub use call::{Call, Destination};
 pub use collection::{Collection, Pooling};
+pub use feature_ids::OnBadId;
 pub use routes::{Route, Routes};
 pub use segment::{Blocks, Segment, decode, encode};
