@@ -3,12 +3,16 @@
 //! A method marked "collective" is called on every rank. It takes its input as a `Result`, so that
 //! an error that the caller met on one rank is shared like any other.
 
+mod assemble;
 mod backward;
 mod forward;
 mod headroom;
+mod lookups;
 mod moving;
 mod norms;
+mod outgoing;
 mod setup;
+mod shares;
 mod state;
 mod stats;
 #[cfg(test)]

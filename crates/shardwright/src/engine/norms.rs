@@ -4,7 +4,7 @@
 //! vectors, with no sizes announced, and each adds them in column order to get the same bits.
 
 use super::Plan;
-use super::backward::Target;
+use super::shares::Target;
 use crate::error::Result;
 use crate::memory::Buffer;
 use crate::peers::{Message, Peers, Size};

@@ -33,9 +33,10 @@ unsafe impl Send for Block {}
 unsafe impl Sync for Block {}
 
 impl Block {
-    fn new(size_class: usize) -> io::Result<Self> {
+    /// From `mapped_from` bytes on, it bypasses the allocator, which may keep what is freed.
+    fn new(size_class: usize, mapped_from: usize) -> io::Result<Self> {
         let bytes = 1 << size_class;
-        if bytes >= HUGE_PAGE_BYTES {
+        if bytes >= mapped_from {
             let mapping = Mapping::new(bytes)?;
             return Ok(Self { start: mapping.start(), size_class, _memory: Box::new(mapping) });
         }
@@ -90,17 +91,18 @@ impl<T: Pod> Buffer<T> {
         let reused = shelves().and_then(|mut shelves| {
             shelves.free[size_class..].iter_mut().take(2).find_map(|shelf| shelf.pop())
         });
-        let block =
-            reused.map(|(_, block)| block).unwrap_or_else(|| match Block::new(size_class) {
+        let block = reused.map(|(_, block)| block).unwrap_or_else(|| {
+            match Block::new(size_class, HUGE_PAGE_BYTES) {
                 Ok(block) => Arc::new(block),
                 Err(_) => handle_alloc_error(Layout::array::<T>(len).unwrap_or(Layout::new::<T>())),
-            });
+            }
+        });
         Self { block: ManuallyDrop::new(block), len, reusable: true, _values: PhantomData }
     }
 
     /// A buffer for rare work, which goes back to the system when it is dropped.
     pub fn single_use(len: usize) -> io::Result<Self> {
-        let block = ManuallyDrop::new(Arc::new(Block::new(Self::size_class(len))?));
+        let block = ManuallyDrop::new(Arc::new(Block::new(Self::size_class(len), 64 << 10)?));
         Ok(Self { block, len, reusable: false, _values: PhantomData })
     }
 
