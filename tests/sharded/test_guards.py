@@ -180,3 +180,29 @@ def test_a_saved_state_dict_of_version_1_still_loads():
     saved = Path(__file__).parents[1] / "formats" / "state-dict-v1.pt"
     model.load_state_dict(torch.load(saved, weights_only=True))
     assert rows(model) == [0, -1, 0, -2]
+
+
+@pytest.mark.ranks(2)
+def test_a_construction_that_fails_late_leaves_the_model_as_it_was():
+    class Failing(sw.EmbeddingBagCollectionSharder):
+        def shard(self, *arguments):
+            return super().shard(*arguments) if rank() == 0 else None
+
+    module = Scaled()
+    collection = module.ebc
+    with pytest.raises(sw.PlanError, match=r"on rank 1, Failing\.shard left"):
+        sw.DistributedModelParallel(module, sharders=[Failing()])
+    assert module.ebc is collection
+    assert rows(sw.DistributedModelParallel(module)) == [0, 0, 0, 0]
+
+
+def test_a_pipeline_keeps_a_batch_for_every_live_iterator_and_lets_the_others_go():
+    model = sw.DistributedModelParallel(Scaled())
+    pipeline = sw.TrainPipelineSparseDist(model, None, "cpu")
+    iterators = [(ids(row) for row in range(4)) for _ in range(20)]
+    for iterator in iterators * 2:
+        pipeline.progress(iterator)
+    assert rows(model) == [-20, -20, 0, 0]
+    abandoned = weakref.ref(iterators.pop(0))
+    pipeline.progress(iterators[0])
+    assert abandoned() is None

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import NamedTuple
 
@@ -88,6 +89,7 @@ class ReshardHandle:
         def show_slice(fraction: float) -> None:
             show((self._slices_done + fraction) / self._slices)
 
+        tell_sharders = partial(self._tell_sharders, self._tables)
         started, before = time.perf_counter_ns(), self._slices_done
         try:
             while self._slices_done < until:
@@ -95,14 +97,13 @@ class ReshardHandle:
         except BaseException as error:
             if not isinstance(error, _core.BatchError):  # A mismatched call changes nothing.
                 self._end()
-            if self._slices_done > before:
-                # The move's error is the one that every rank has, so it must be the one raised.
-                if problem := attempt(lambda: self._tell_sharders(self._tables)):
-                    error.add_note(f"A sharder's reshard then failed on this rank: {problem}")
+            # The move's error is the one that every rank has, so it must be the one raised.
+            if self._slices_done > before and (problem := attempt(tell_sharders)):
+                error.add_note(f"A sharder's reshard then failed on this rank: {problem}")
             raise
         if self._slices_done == self._slices:
             self._end()
-        problem = attempt(lambda: self._tell_sharders(self._tables))
+        problem = attempt(tell_sharders)
         if problem is not None:
             problem = f"the tables moved, but a sharder's reshard failed: {problem}"
         self._own_nanoseconds += time.perf_counter_ns() - started

@@ -16,8 +16,9 @@ from shardwright._layout import ShardingPlan
 from shardwright._model import trees
 from shardwright._model.dense import dense_digest, replicate
 from shardwright._model.moves import Pace, ReshardHandle
+from shardwright._model.options import Options
 from shardwright._model.reports import ReshardReport, Stats
-from shardwright._model.sharding import Options, Sharding, tell_sharders
+from shardwright._model.sharding import shard, tell_sharders
 from shardwright._model.world import World
 from shardwright._sharded.arrays import LocalTile, TableArray
 from shardwright._sharded.backward import in_backward
@@ -51,6 +52,8 @@ class DistributedModelParallel(nn.Module):
         wire_dtype: With `torch.bfloat16`, pooled rows and their gradients are sent rounded.
     """
 
+    _root: nn.Module
+
     def __init__(
         self,
         module: nn.Module,
@@ -71,21 +74,17 @@ class DistributedModelParallel(nn.Module):
         self._sharders = list(sharders)
         self._world = World(env, timeout)
         options = Options(plan, self._sharders, device, on_bad_id, wire_dtype)
-        sharding = Sharding(module, self._world, options)
-        self._engine, self._sharded_modules = sharding.engine, sharding.modules
+        root, self._engine, self._sharded_modules = shard(module, self._world, options)
         self._ddp_kwargs = dict(ddp_kwargs or {})
         self._ddp: DistributedDataParallel | None
         self._ddp_may_block = False
         self._gradual_move: ReshardHandle | None = None
         # The user's model is not a child. Its children are ours, so no name gains a prefix.
-        root = sharding.root
         vars(self).update(_root=root, _ddp=None)
         for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[name] = getattr(root, name)
         if init_data_parallel:
             self.init_data_parallel()
-
-    _root: nn.Module
 
     @property
     def module(self) -> nn.Module:

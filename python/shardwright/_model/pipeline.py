@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -16,15 +17,12 @@ from shardwright._model import trees
 from shardwright._model.parallel import DistributedModelParallel
 from shardwright._tensors.keyed_jagged import KeyedJaggedTensor
 
-# Iterators for which a batch read ahead is kept: enough for training and several evaluations.
-_MAX_ITERATORS = 8
-
 
 class _Upcoming:
     """A batch that has been read, or what reading it raised."""
 
     def __init__(self, iterator: Iterator[Any], device: torch.device) -> None:
-        self.iterator = iterator
+        self.iterator, self._held_once = iterator, object()
         self.batch: Any = None
         self.drained = False
         self.error: Exception | None = None
@@ -36,6 +34,13 @@ class _Upcoming:
             self.drained = True
         except Exception as error:
             self.error = error
+
+    def is_abandoned(self) -> bool:
+        """Whether only this holds the iterator, and so keeps a loader's workers alive for nothing.
+
+        Most built-in iterators take no weak reference.
+        """
+        return sys.getrefcount(self.iterator) <= sys.getrefcount(self._held_once)
 
 
 class TrainPipelineSparseDist:
@@ -114,8 +119,7 @@ class TrainPipelineSparseDist:
         paths = {id(ids): path for path, ids in trees.find(current.batch, KeyedJaggedTensor)}
         upcoming = _Upcoming(current.iterator, self._device)
         self._upcoming[id(current.iterator)] = upcoming
-        if len(self._upcoming) > _MAX_ITERATORS:
-            del self._upcoming[next(iter(self._upcoming))]
+        self._upcoming = {key: u for key, u in self._upcoming.items() if not u.is_abandoned()}
         found: dict[object, object] = dict(trees.find(upcoming.batch, KeyedJaggedTensor))
         # Even with nothing to send, since another rank may have something.
         for collection, training, ids in look_ups:

@@ -1,11 +1,12 @@
 """Moves the engine's bytes between ranks with `torch.distributed`."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from typing import cast
+from typing import NoReturn, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -32,9 +33,9 @@ class _Channel:
                 use_local_synchronization=parent is not dist.group.WORLD,
             )
         self.group = cast(dist.ProcessGroup, group)
-        # Each work keeps its tensor alive. After a failure they stay for good, as Gloo may yet
-        # write to them.
-        self.unfinished: deque[list[dist.Work]] = deque()
+        # Each work, here with its peer, keeps its tensor alive. After a failure they stay for
+        # good, as Gloo may yet write to them.
+        self.unfinished: deque[list[tuple[int, dist.Work]]] = deque()
         self.posted = 0
         self.broken = False
 
@@ -54,37 +55,41 @@ class Wire:
 
     def post(self, sends: list[tuple[int, Memory]], receives: list[tuple[int, Memory]]) -> int:
         channel = self._usable_channel()
-        works: list[dist.Work] = []
+        works: list[tuple[int, dist.Work]] = []
         channel.unfinished.append(works)
         channel.posted += 1
-        try:
-            for start, messages in (channel.group.recv, receives), (channel.group.send, sends):
-                for peer, memory in messages:
-                    works.append(start([torch.frombuffer(memory, dtype=torch.uint8)], peer, _TAG))
-        except BaseException:
-            self._give_up()
-            raise
+        for start, messages in (channel.group.recv, receives), (channel.group.send, sends):
+            for peer, memory in messages:
+                try:
+                    work = start([torch.frombuffer(memory, dtype=torch.uint8)], peer, _TAG)
+                except BaseException as error:
+                    self._give_up(peer, error)
+                works.append((peer, work))
         return channel.posted
 
     def wait(self, ticket: int) -> None:
         channel = self._usable_channel()
-        try:
-            while len(channel.unfinished) > channel.posted - ticket:
-                for work in channel.unfinished[0]:
+        while len(channel.unfinished) > channel.posted - ticket:
+            for peer, work in channel.unfinished[0]:
+                try:
                     work.wait(self._timeout)
-                channel.unfinished.popleft()
-        except BaseException:
-            self._give_up()
-            raise
+                except BaseException as error:
+                    self._give_up(peer, error)
+            channel.unfinished.popleft()
 
     def _usable_channel(self) -> _Channel:
         if self._channel.broken:
             raise ConnectionError("an earlier exchange on this process group failed")
         return self._channel
 
-    def _give_up(self) -> None:
+    def _give_up(self, peer: int, error: BaseException) -> NoReturn:
         self._channel.broken = True
         _broken_channels.append(self._channel)
+        if not isinstance(error, RuntimeError):
+            raise error
+        # Gloo puts a source file before the cause, and advice after it.
+        cause = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0]
+        raise ConnectionError(f"no answer from rank {peer} ({cause})") from error
 
 
 @contextmanager

@@ -1,0 +1,35 @@
+"""The arguments of `DistributedModelParallel` that bear on tables."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwright._errors import ConfigError
+from shardwright._sharded.sharders import ModuleSharder
+
+
+@dataclass
+class Options:
+    """As the user gave them. They are checked later, where an error can reach every rank."""
+
+    plan: Any
+    sharders: list[ModuleSharder]
+    device: Any
+    on_bad_id: Any
+    wire_dtype: Any
+
+    def check(self) -> None:
+        if self.on_bad_id not in ("raise", "skip", "zero"):
+            raise ConfigError(f'on_bad_id={self.on_bad_id!r} must be "raise", "skip" or "zero".')
+        if self.wire_dtype not in (torch.float32, torch.bfloat16):
+            raise ConfigError(f"wire_dtype={self.wire_dtype!r} must be float32 or bfloat16.")
+        kind = self.torch_device().type
+        if kind != "cpu" and not (kind == "cuda" and torch.cuda.is_available()):
+            raise ConfigError(f'the device is "{self.device}", which this rank does not have.')
+        for sharder in self.sharders:
+            if not isinstance(sharder, ModuleSharder) or not hasattr(sharder, "module_type"):
+                raise ConfigError(f"{sharder!r} is not a ModuleSharder that has a module_type.")
+
+    def torch_device(self) -> torch.device:
+        return torch.device("cpu" if self.device is None else self.device)
