@@ -8,6 +8,8 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 # uv trusts the certificates that the system does, as pip and cargo do behind a proxy.
 export UV_SYSTEM_CERTS := 1
+# Without cached bytecode, every process that a test starts compiles PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo test lint format
 

@@ -4,12 +4,13 @@ import copy
 import math
 
 import pytest
-import shardwright as sw
 import torch
-from shardwright._errors import ConfigError
-from shardwright._modules.optimizers import fused_options, recorded_options
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.optim import SGD, Adagrad, Adam, AdamW
+
+import shardwright as sw
+from shardwright._errors import ConfigError
+from shardwright._modules.optimizers import fused_options, recorded_options
 
 
 def table(rows=2, columns=2, dtype=torch.float32):

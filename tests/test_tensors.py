@@ -8,13 +8,14 @@ import sys
 from datetime import timedelta
 
 import pytest
-import shardwright as sw
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from shardwright._errors import ConfigError
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.utils import _pytree as pytree
+
+import shardwright as sw
+from shardwright._errors import ConfigError
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

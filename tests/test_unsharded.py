@@ -5,8 +5,9 @@ import math
 import pickle
 
 import pytest
-import shardwright as sw
 import torch
+
+import shardwright as sw
 from shardwright._errors import ConfigError
 
 SUM, MEAN = sw.PoolingType.SUM, sw.PoolingType.MEAN
