@@ -1,12 +1,12 @@
-# `make bench` runs every row. `make bench ROWS="step/sgd forward"` picks rows by name, prefix or
-# glob, and BENCH_FLAGS takes the other options of `python -m benchmarks --help`.
+# `make bench` runs the Rust micro-benchmarks and every row. `make bench ROWS="step/sgd forward"`
+# picks rows by name, prefix or glob, and BENCH_FLAGS takes the other options of `-m benchmarks`.
 .PHONY: bench bench-kernels
 
 bench-kernels:
 	cargo bench --locked --package shardwright --bench kernels
 
 # Both systems run on the peer's PyTorch: our extension is abi3 and links no libtorch.
-bench: build .venv-peer/ready
+bench: build .venv-peer/ready $(if $(ROWS)$(BENCH_FLAGS),,bench-kernels)
 	set -f; PYTHONPATH=python .venv-peer/bin/python -m benchmarks $(BENCH_FLAGS) $(ROWS)
 
 # TorchRec goes in without its dependencies, which name the GPU build of FBGEMM.

@@ -23,7 +23,7 @@ BUDGET_MIB = 64
 BUDGET_SLACK_MIB = 32
 ATOMIC_SLACK_MIB = 64
 LEAK_TABLE_MIB = 16
-LEAK_TOURS = 7  # The fewest that make 200 moves.
+LEAK_TOURS = 8  # Over 200 moves, and even, so that both levels follow the same kind of tour.
 
 
 class Usage(NamedTuple):

@@ -1,7 +1,9 @@
 """Ordinary PyTorch habits that must neither go wrong in silence nor hang."""
 
+import copy
 import gc
 import os
+import pickle
 import signal
 import weakref
 from pathlib import Path
@@ -206,3 +208,40 @@ def test_a_pipeline_keeps_a_batch_for_every_live_iterator_and_lets_the_others_go
     abandoned = weakref.ref(iterators.pop(0))
     pipeline.progress(iterators[0])
     assert abandoned() is None
+
+
+class Cross(nn.Module):
+    """Its meta tensors all belong to its children."""
+
+    def __init__(self, first_row):
+        super().__init__()
+        self.ebc, self.first_row = zero_table(), first_row
+        self.linear = nn.Linear(2, 2, device="meta")
+        self.kernels = nn.ParameterList([torch.empty(2, 2, device="meta")])
+
+    def reset_parameters(self):
+        self.linear.weight.zero_()
+        self.kernels[0][self.first_row :] = 3
+
+
+def test_a_parent_has_the_last_word_on_meta_tensors_and_must_set_every_element():
+    module = sw.DistributedModelParallel(Cross(first_row=0)).module
+    assert module.linear.weight.eq(0).all() and module.kernels[0].eq(3).all()
+    with pytest.raises(sw.PlanError, match=r'"kernels\.0" was on the meta device'):
+        sw.DistributedModelParallel(Cross(first_row=1))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_a_sharded_model_refuses_to_be_copied(duplicate):
+    with pytest.raises(sw.ShardwrightError, match="cannot be copied or pickled"):
+        duplicate(sw.DistributedModelParallel(Scaled()))
+
+
+@pytest.mark.ranks(2)
+def test_the_batch_after_a_mismatched_call_trains_during_a_gradual_move():
+    model = sw.DistributedModelParallel(Scaled(), plan={"t": sw.table_wise(0)})
+    move = model.begin_reshard({"t": sw.table_wise(1)}, bytes_per_step=4)
+    with pytest.raises(sw.BatchError, match="different calls"):
+        model.train(rank() == 0)(ids(0))
+    model.train()(ids(0))[0].backward()
+    assert move.progress == 0.25 and rows(model) == [-1, 0, 0, 0]

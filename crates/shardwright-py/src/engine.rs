@@ -126,6 +126,12 @@ impl Engine {
         Ok(Self { engine: Mutex::new(engine), interruption, process: std::process::id() })
     }
 
+    fn __reduce__(&self) -> PyResult<()> {
+        Err(ShardwrightError::new_err(
+            "a sharded model cannot be copied or pickled. Use state_dict() or full_state_dict().",
+        ))
+    }
+
     #[staticmethod]
     fn set_threads(count: usize) {
         core::set_threads(count);

@@ -12,24 +12,25 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwright._errors import PlanError
 
+_UNSET_BYTE = 0xA5
+
 
 def materialize(root: nn.Module, device: torch.device) -> None:
     """Moves the dense part to `device`. What is on `meta` gets memory and its initial values."""
     before = _tensors(root)  # Also keeps the meta tensors alive, so that their ids stay theirs.
     made = {id(tensor): _unset_like(tensor, device) for tensor in before.values() if tensor.is_meta}
-    on_meta = []
     for module in root.modules():
         for slots in module._parameters, module._buffers:
             new: dict[str, Any] = {n: made[id(t)] for n, t in slots.items() if id(t) in made}
             slots.update(new)
-            on_meta += [module] if new else []
     root.to(device)
 
     after = _tensors(root)
     given = {id(after[name]) for name, tensor in before.items() if not tensor.is_meta}
     # Children first, as in construction, so that a parent has the last word.
-    for module in reversed(dict.fromkeys(on_meta)):
-        _reset(module, given)
+    for path, module in reversed(list(root.named_modules())):
+        if not given.issuperset(map(id, _tensors(module).values())):
+            _reset(path, module, given)
     for name, tensor in _tensors(root).items():
         if id(tensor) not in given and _is_unset(tensor):
             raise PlanError(
@@ -43,28 +44,39 @@ def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _unset_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """All bits are set, which in a float is a NaN, so that it shows if it is left alone."""
+    """Filled with what shows if it is left alone: NaN, or for integers an unlikely pattern."""
     unset = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    _bytes(unset).fill_(0xFF)
+    if unset.is_floating_point():
+        unset.fill_(torch.nan)
+    else:
+        _bytes(unset).fill_(_UNSET_BYTE)
     return nn.Parameter(unset, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else unset
 
 
 def _is_unset(tensor: torch.Tensor) -> bool:
-    return tensor.numel() > 0 and bool((_bytes(tensor.detach().contiguous()) == 0xFF).all())
+    if tensor.is_floating_point():
+        return bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool((_bytes(tensor.detach().contiguous()) == _UNSET_BYTE).all())
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-def _reset(module: nn.Module, given: set[int]) -> None:
+def _reset(path: str, module: nn.Module, given: set[int]) -> None:
     """Keeps the values of the tensors whose ids are given."""
     # MultiheadAttention has only the private name.
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
     if reset is not None:
         kept = [(t, t.detach().clone()) for t in _tensors(module).values() if id(t) in given]
         with torch.no_grad():
-            reset()
+            try:
+                reset()
+            except Exception as error:
+                raise PlanError(
+                    f'reset_parameters() of module "{path}" raised {error!r}. It is called for '
+                    "the dense tensors on the meta device, and cannot reach a table's weight."
+                ) from error
             for tensor, values in kept:
                 tensor.copy_(values)
 

@@ -82,7 +82,6 @@ class ReshardHandle:
     def _step(self) -> None:
         """Collective. Moves one slice, unless this training step has had its own."""
         if not self._over and self._last_step != self._engine.steps:
-            self._last_step = self._engine.steps
             self._advance(self._slices_done + 1, lambda _: None)
 
     def _advance(self, until: int, show: Callable[[float], None]) -> None:
@@ -94,6 +93,7 @@ class ReshardHandle:
         try:
             while self._slices_done < until:
                 self._slices_done, _, self._bytes, _ = self._engine.core.advance_move(show_slice)
+                self._last_step = self._engine.steps
         except BaseException as error:
             if not isinstance(error, _core.BatchError):  # A mismatched call changes nothing.
                 self._end()

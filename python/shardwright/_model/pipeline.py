@@ -58,7 +58,8 @@ class TrainPipelineSparseDist:
     ) -> None:
         if not isinstance(model, DistributedModelParallel):
             raise ConfigError(
-                f"the model is a {type(model).__name__}. Wrap it in DistributedModelParallel first."
+                f"the model is a {type(model).__name__}. Pass a DistributedModelParallel, with any "
+                "other wrapper, such as torch.compile's, inside it."
             )
         self._model, self._optimizer, self._device = model, optimizer, torch.device(device)
         self._upcoming: dict[int, _Upcoming] = {}

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import torch
 
 from shardwright import _core
-from shardwright._errors import ShardwrightError, attempt
+from shardwright._errors import attempt
 from shardwright._layout import ShardingPlan
 from shardwright._sharded.arrays import TableArray
 from shardwright._sharded.backward import Recorded, Recorder, RecordGradients, WeightGradients
@@ -107,11 +107,6 @@ class Engine:
         )
         self.core.backward(arrays, self.optimizer.param_groups)
         self.steps += 1
-
-    def __reduce__(self) -> NoReturn:
-        raise ShardwrightError(
-            "a sharded model cannot be copied or pickled. Use state_dict() or full_state_dict()."
-        )
 
 
 def _shape(spec: dict[str, int]) -> tuple[int, int]:

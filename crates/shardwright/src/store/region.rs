@@ -10,6 +10,9 @@ use bytemuck::Pod;
 use super::merge;
 use crate::memory::{HUGE_PAGE_BYTES, Mapping, MatrixMut, Span};
 
+/// Each costs up to two of the 65,530 mappings that Linux allows a process by default.
+const MAX_SPLIT_PAGES: usize = 128;
+
 pub struct Region {
     mapping: Mapping,
     rows: usize,
@@ -108,7 +111,8 @@ impl Region {
     fn split_edge_pages(&self, kept: &[Range<usize>], split: &mut BTreeSet<usize>) {
         let edges = kept.iter().flat_map(|bytes| [bytes.start, bytes.end]);
         let ragged = edges.filter(|edge| !edge.is_multiple_of(HUGE_PAGE_BYTES));
-        let wanted: BTreeSet<_> = ragged.map(|edge| edge - edge % HUGE_PAGE_BYTES).collect();
+        let pages = ragged.map(|edge| edge - edge % HUGE_PAGE_BYTES);
+        let wanted: BTreeSet<_> = pages.take(MAX_SPLIT_PAGES).collect();
         for &page in wanted.difference(split) {
             self.mapping.split_huge_page(page);
         }
