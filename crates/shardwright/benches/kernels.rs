@@ -81,8 +81,8 @@ fn row_bytes_touched(bag_length: usize) -> BytesCount {
     BytesCount::new(TABLES * SAMPLES * bag_length * ROW_BYTES)
 }
 
-/// The limit: a gigabyte on huge pages, in order, which no look-up of random rows can beat.
-#[divan::bench_group(sample_count = 5)]
+/// The limits: a gigabyte on huge pages, touched once in each cache line, with no arithmetic.
+#[divan::bench_group]
 mod memory_bus {
     use super::*;
 
@@ -95,6 +95,18 @@ mod memory_bus {
         let words = gigabyte();
         let bencher = bencher.counter(BytesCount::of_slice(&words[..]));
         bencher.bench_local(|| words.iter().step_by(8).fold(0, |all, word| all ^ word));
+    }
+
+    #[divan::bench(args = BAG_LENGTHS)]
+    fn read_random_rows(bencher: Bencher, bag_length: usize) {
+        let (words, bencher) = (gigabyte(), bencher.counter(row_bytes_touched(bag_length)));
+        let (rows, _) = words.as_chunks::<{ ROW_BYTES / 8 }>();
+        bencher.with_inputs(fresh_ids(bag_length)).bench_local_refs(|ids| {
+            let by_table = ids.chunks(ids.len() / TABLES).zip(rows.chunks(ROWS));
+            let touched =
+                by_table.flat_map(|(ids, table)| ids.iter().map(|&id| &table[id as usize]));
+            touched.fold(0, |all, row| all ^ row[0] ^ row[8] ^ row[16] ^ row[24])
+        });
     }
 
     #[divan::bench]

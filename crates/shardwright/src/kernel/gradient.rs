@@ -133,6 +133,7 @@ struct SortedTerms<'a> {
 
 impl Addends for SortedTerms<'_> {
     type Element = f32;
+    const WEIGHTED: bool = true;
 
     #[inline(always)]
     fn get(self, index: usize) -> (*const f32, f32) {

@@ -51,24 +51,26 @@ pub struct Pool<'a, E> {
 }
 
 #[derive(Clone, Copy)]
-struct Rows<'a, E> {
+struct Rows<'a, E, const WEIGHTED: bool> {
     source: Matrix<'a, E>,
-    bags: Bags<'a>,
+    ids: &'a [u32],
+    weights: &'a [f32],
     ahead: usize,
 }
 
-impl<E: Element> Addends for Rows<'_, E> {
+impl<E: Element, const WEIGHTED: bool> Addends for Rows<'_, E, WEIGHTED> {
     type Element = E;
+    const WEIGHTED: bool = WEIGHTED;
 
     #[inline(always)]
     fn get(self, index: usize) -> (*const E, f32) {
-        let weight = self.bags.weights.map_or(1.0, |weights| weights[index]);
-        (self.source.row(self.bags.ids[index] as usize).as_ptr(), weight)
+        let weight = if WEIGHTED { self.weights[index] } else { 1.0 };
+        (self.source.row(self.ids[index] as usize).as_ptr(), weight)
     }
 
     #[inline(always)]
     fn look_ahead(self, index: usize, column: usize, columns: usize) {
-        if let Some(&id) = self.bags.ids.get(index + self.ahead) {
+        if let Some(&id) = self.ids.get(index + self.ahead) {
             prefetch(self.source.address(id as usize).wrapping_add(column), columns);
         }
     }
@@ -77,27 +79,32 @@ impl<E: Element> Addends for Rows<'_, E> {
 impl<E: Element> Kernel for Pool<'_, E> {
     #[inline(always)]
     unsafe fn run<V: Vector>(mut self) {
-        assert_eq!(self.source.columns(), self.output.as_matrix().columns());
-        // SAFETY: the caller's promise, and `width` is that of both matrices.
-        specialise_width!(self.source.columns(), |width| unsafe { self.sum_bags::<V>(width) })
+        let columns = self.source.columns();
+        assert_eq!(columns, self.output.as_matrix().columns());
+        // SAFETY: the caller's promise, and the width is that of both matrices.
+        unsafe {
+            match self.bags.weights {
+                Some(weights) => self.sum_bags::<V, true>(weights, columns),
+                None => specialise_width!(columns, |width| self.sum_bags::<V, false>(&[], width)),
+            }
+        }
     }
 }
 
 impl<E: Element> Pool<'_, E> {
     #[inline(always)]
-    unsafe fn sum_bags<V: Vector>(&mut self, width: usize) {
+    unsafe fn sum_bags<V: Vector, const WEIGHTED: bool>(&mut self, weights: &[f32], width: usize) {
         let Self { source, bags, targets, accumulate, .. } = *self;
-        let rows = Rows { source, bags, ahead: rows_ahead::<E>(width) };
+        let rows =
+            Rows::<E, WEIGHTED> { source, ids: bags.ids, weights, ahead: rows_ahead::<E>(width) };
         let mut start = bags.start(self.range.start);
         for &id in bags.ids[start..].iter().take(rows.ahead) {
             prefetch(source.address(id as usize), width);
         }
         for bag in self.range.clone() {
-            let target = |bag| targets.and_then(|rows| rows.get(bag)).map_or(bag, |&r| r as usize);
-            // Output rows are spaced apart, which the CPU's own prefetcher follows poorly.
-            prefetch(self.output.as_matrix().address(target(bag + 4)), width);
             let end = bags.start(bag + 1);
-            let into = self.output.row_mut(target(bag)).as_mut_ptr();
+            let target = targets.map_or(bag, |rows| rows[bag] as usize);
+            let into = self.output.row_mut(target).as_mut_ptr();
             // SAFETY: `row` and `row_mut` checked every index, and rows have `width` values.
             unsafe { sum_rows::<V>(rows, start..end, width, Row { into, accumulate }) };
             start = end;

@@ -8,12 +8,15 @@ use super::vector::{LANES, Vector};
 /// How many rows ahead to prefetch: enough bytes to keep the memory bus busy through one miss.
 #[inline(always)]
 pub fn rows_ahead<E>(width: usize) -> usize {
-    (3072 / (width * size_of::<E>()).max(1)).clamp(2, 32)
+    (4096 / (width * size_of::<E>()).max(1)).clamp(2, 32)
 }
 
 /// A list of rows, each with a weight.
 pub trait Addends: Copy {
     type Element: Element;
+
+    /// False if every weight is 1, which then need not be multiplied by.
+    const WEIGHTED: bool;
 
     /// The row's address and its weight.
     fn get(self, index: usize) -> (*const Self::Element, f32);
@@ -95,7 +98,7 @@ impl<A: Addends> Block<A> {
                 let weight = V::splat(weight);
                 for (vector, sum) in sums.iter_mut().enumerate() {
                     let values: V = A::Element::load(row.add(column + vector * LANES), lanes);
-                    *sum = *sum + values * weight;
+                    *sum = *sum + if A::WEIGHTED { values * weight } else { values };
                 }
             }
             for (vector, &sum) in sums.iter().enumerate() {

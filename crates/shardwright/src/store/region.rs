@@ -91,8 +91,10 @@ impl Region {
         let kept = merge(kept);
         usage.release_deferred = kept != usage.held;
 
-        // The last row takes the rest of its page along, since no other row could use that.
-        let byte = |row| if row == self.rows { self.mapping.len() } else { row * self.row_bytes };
+        // The last row takes the rest of its page along, unless that wastes more than it uses.
+        let spare = self.mapping.len() - self.rows * self.row_bytes;
+        let padding = if spare < HUGE_PAGE_BYTES / 2 { spare } else { 0 };
+        let byte = |row| row * self.row_bytes + if row == self.rows { padding } else { 0 };
         let kept: Vec<_> = kept.iter().map(|rows| byte(rows.start)..byte(rows.end)).collect();
         if self.mapping.has_huge_pages() {
             self.split_edge_pages(&kept, &mut usage.split_pages);
