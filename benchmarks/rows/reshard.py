@@ -11,7 +11,7 @@ from benchmarks.experiment import Experiment, Failed, Rows, Settings
 from benchmarks.result import Result
 from benchmarks.subject import Subject
 from benchmarks.systems import BARE_SEND, OURS, TORCHREC
-from benchmarks.systems.gloo import BareSend
+from benchmarks.systems.gloo import BareSend, fresh_pages
 from benchmarks.team import Team
 from benchmarks.timing import Cost, alternate, cost_of
 from benchmarks.workload import (
@@ -25,6 +25,7 @@ from benchmarks.workload import (
     table_bytes,
 )
 
+WARMED_BYTES = 768 << 20  # On each rank: more than any side takes for a move.
 KINDS = ("table_wise", "row_wise", "column_wise", "data_parallel")
 MOVES = {f"{old}-{new}": (old, new) for old, new in permutations(KINDS, 2)}
 
@@ -112,4 +113,7 @@ def _reshard(team: Team[Any], changes: Plan) -> tuple[Cost, int | None]:
 
 
 def _timed_reshard(system: Subject | BareSend, changes: Plan) -> tuple[Cost, int | None]:
+    # A virtual machine may give free pages to its host within seconds, and is then slow to touch
+    # them. So every side starts with pages just freed, not only one that follows another.
+    fresh_pages(WARMED_BYTES).fill_(1)
     return cost_of(partial(system.reshard, changes))

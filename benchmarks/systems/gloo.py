@@ -18,7 +18,7 @@ class BareSend:
         self.rank = rank
         self.sizes = {table.name: table_bytes(table) for table in setup.tables}
         owned = [name for name, layout in (setup.plan or {}).items() if layout.rank == rank]
-        self.held = {name: _fresh(self.sizes[name]).fill_(1) for name in owned}
+        self.held = {name: fresh_pages(self.sizes[name]).fill_(1) for name in owned}
         self.sent: list[Tensor] = []
 
     def reshard(self, changes: Plan) -> int:
@@ -26,7 +26,7 @@ class BareSend:
         # Receives go first: posted behind this rank's sends, they would hold up the other's.
         for tag, (name, layout) in enumerate(changes.items()):
             if layout.rank == self.rank:
-                self.held[name] = _fresh(self.sizes[name])
+                self.held[name] = fresh_pages(self.sizes[name])
                 transfers.append(dist.irecv(self.held[name], other, tag=tag))
         for tag, (name, layout) in enumerate(changes.items()):
             if layout.rank == other:
@@ -41,7 +41,7 @@ class BareSend:
         self.sent.clear()
 
 
-def _fresh(size: int) -> Tensor:
+def fresh_pages(size: int) -> Tensor:
     memory = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(memory, dtype=torch.uint8)
