@@ -23,9 +23,6 @@ mod _core {
     #[pymodule_export]
     use crate::memory::Memory;
 
-    #[pymodule_export]
-    const VERSION: &str = env!("CARGO_PKG_VERSION");
-
     #[pyfunction]
     fn vector_paths() -> Vec<&'static str> {
         VectorPath::available().into_iter().map(VectorPath::name).collect()

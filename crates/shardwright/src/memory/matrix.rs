@@ -41,11 +41,6 @@ impl<'a, T: Pod> Matrix<'a, T> {
         self.columns
     }
 
-    /// In values, from one row's start to the next.
-    pub fn stride(&self) -> usize {
-        self.stride
-    }
-
     /// Where row `index` would start. Only rows that exist may be read there.
     #[inline(always)]
     pub fn address(&self, index: usize) -> *const T {
