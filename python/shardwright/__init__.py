@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 # Names load on first use, so that the command line starts without importing PyTorch.
 _NAMES_BY_MODULE = {
-    "_errors": ["BatchError", "PlanError", "ReshardError", "ShardwrightError"],
+    "_errors": ["BatchError", "CheckpointError", "PlanError", "ReshardError", "ShardwrightError"],
     "_layout": [
         "REPLICATED",
         "Band",
@@ -40,6 +40,7 @@ __all__ = sorted(_MODULE_BY_NAME)
 
 if TYPE_CHECKING:
     from shardwright._errors import BatchError as BatchError
+    from shardwright._errors import CheckpointError as CheckpointError
     from shardwright._errors import PlanError as PlanError
     from shardwright._errors import ReshardError as ReshardError
     from shardwright._errors import ShardwrightError as ShardwrightError

@@ -3,9 +3,17 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from shardwright._core import BatchError, PlanError, ReshardError, ShardwrightError
+from shardwright._core import BatchError, CheckpointError, PlanError, ReshardError, ShardwrightError
 
-__all__ = ["BatchError", "ConfigError", "PlanError", "ReshardError", "ShardwrightError", "attempt"]
+__all__ = [
+    "BatchError",
+    "CheckpointError",
+    "ConfigError",
+    "PlanError",
+    "ReshardError",
+    "ShardwrightError",
+    "attempt",
+]
 
 T = TypeVar("T")
 

@@ -19,7 +19,9 @@ mod _core {
     use crate::engine::{Call, Engine, Request};
     use crate::errors::to_python;
     #[pymodule_export]
-    use crate::errors::{BatchError, ContactLost, PlanError, ReshardError, ShardwrightError};
+    use crate::errors::{
+        BatchError, CheckpointError, ContactLost, PlanError, ReshardError, ShardwrightError,
+    };
     #[pymodule_export]
     use crate::memory::Memory;
 

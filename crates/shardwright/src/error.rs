@@ -16,6 +16,9 @@ pub enum Error {
     /// A move that did not happen, or stopped at a valid layout.
     #[error("{0}")]
     Reshard(String),
+    /// A file that is missing, damaged or unfit, or that could not be written.
+    #[error("{0}")]
+    Checkpoint(String),
     /// The ranks are in different calls. Nothing has changed.
     #[error("{0}")]
     Mismatch(String),
@@ -34,6 +37,7 @@ impl Error {
             Self::Plan(text) => Self::Plan(reword(text)),
             Self::Batch(text) => Self::Batch(reword(text)),
             Self::Reshard(text) => Self::Reshard(reword(text)),
+            Self::Checkpoint(text) => Self::Checkpoint(reword(text)),
             Self::Mismatch(text) => Self::Mismatch(reword(text)),
             Self::Call(text) => Self::Call(reword(text)),
             Self::Lost(text) => Self::Lost(reword(text)),
