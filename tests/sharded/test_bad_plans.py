@@ -39,7 +39,6 @@ BAD_LAYOUTS = {
     "no such host in a grid": (sw.grid_shard([0, 3]), "host"),
     "sizes that fall short": (sw.row_wise(sizes=[4, 4]), "sizes|rows"),
     "sizes that run over": (sw.column_wise(sizes=[4, 4]), "sizes|columns"),
-    "ssd": (sw.table_wise(0, "ssd"), "ssd"),
 }
 
 

@@ -28,7 +28,7 @@ def plan_for(tables, layout):
         return {table.name: _named(layout, table, index) for index, table in enumerate(tables)}
     if isinstance(layout, int):
         rng = random.Random(layout)
-        devices = ("cpu", "cuda") if layout % 2 else ("cpu",)
+        devices = ("cpu", "ssd", "cuda") if layout % 2 else ("cpu",)
         return {table.name: _random(table, rng, devices) for table in tables}
     return layout
 
@@ -43,28 +43,28 @@ def _named(name, table, index):
         "data_parallel": sw.data_parallel,
         "table_row_wise": lambda: sw.table_row_wise((-1 - index) % hosts),
         "grid_shard": lambda: sw.grid_shard(list(range(hosts))),
-        "mixed": lambda: _mixed(table, "cpu"),
-        "mixed_devices": lambda: _mixed(table, "cuda"),
+        "mixed": lambda: _mixed(table, "cpu", "cpu"),
+        "mixed_devices": lambda: _mixed(table, "cuda", "ssd"),
     }[name]()
 
 
-def _mixed(table, device):
+def _mixed(table, fast, slow):
     """A replicated band, a band with two of its three tiles on one rank, and a plain band."""
     last, every_column = world_size() - 1, range(table.width)
     hot, warm, cold = _thirds(table.rows)
     left, middle, right = _thirds(table.width)
     return sw.Layout(
         [
-            sw.Band(hot, [sw.Tile(every_column, sw.REPLICATED, device)]),
+            sw.Band(hot, [sw.Tile(every_column, sw.REPLICATED, fast)]),
             sw.Band(
                 warm,
                 [
-                    sw.Tile(left, last, device),
+                    sw.Tile(left, last, fast),
                     sw.Tile(middle, 0, "cpu"),
-                    sw.Tile(right, last, "cpu"),
+                    sw.Tile(right, last, slow),
                 ],
             ),
-            sw.Band(cold, [sw.Tile(every_column, last // 2, device)]),
+            sw.Band(cold, [sw.Tile(every_column, last // 2, slow)]),
         ]
     )
 

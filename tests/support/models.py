@@ -1,6 +1,7 @@
 """A user's model, built from descriptions of its tables."""
 
 import os
+import tempfile
 from unittest import mock
 
 import torch
@@ -111,6 +112,7 @@ def unsharded(tables, device="cpu", dense=True, net=Net):
 
 def shard(module, plan=None, **options):
     """Shards where "cuda" tiles can do without a GPU, and on the hosts of `ranks_per_host`."""
+    options.setdefault("ssd_dir", tempfile.gettempdir())
     variables = {"LOCAL_WORLD_SIZE": str(ranks_per_host()), "SHARDWRIGHT_EMULATE_CUDA": "1"}
     with mock.patch.dict(os.environ, variables):
         return sw.DistributedModelParallel(module, plan=plan, **options)

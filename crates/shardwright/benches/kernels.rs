@@ -41,8 +41,8 @@ fn strip(table: usize) -> Strip {
     Strip { table, columns: 0..COLUMNS }
 }
 
-fn filled_store(tables: &Arc<[Table]>) -> RamStore {
-    let mut store = RamStore::new(tables.clone(), VectorPath::from_environment().unwrap());
+fn filled_store(tables: &Arc<[Table]>) -> MappedStore {
+    let mut store = MappedStore::new(tables.clone(), VectorPath::from_environment().unwrap());
     let ones = vec![1.0_f32; ROWS * COLUMNS];
     for (index, table) in tables.iter().enumerate() {
         store

@@ -18,6 +18,7 @@ mod limits;
 mod memory;
 mod peers;
 mod planner;
+mod ranges;
 mod reshard;
 mod route;
 mod store;
@@ -36,7 +37,7 @@ pub mod internal {
     pub use crate::memory::{Buffer, Matrix, MatrixMut, Span};
     pub use crate::peers::{Ticket, Wire};
     pub use crate::route::{Batch, Call, Collection, Integers, OnBadId, RawBatch, Routes};
-    pub use crate::store::{Area, Holding, Lookup, RamStore, Store, Strip, Update};
+    pub use crate::store::{Area, Holding, Lookup, MappedStore, Store, Strip, Update};
     pub use crate::table::{Array, ElementType, Extent, Hyperparameters, Optimizer, Table};
     pub use crate::threads::set_threads;
 }

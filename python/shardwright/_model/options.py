@@ -1,5 +1,6 @@
 """The arguments of `DistributedModelParallel` that bear on tables."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,18 +19,25 @@ class Options:
     device: Any
     on_bad_id: Any
     wire_dtype: Any
+    ssd_dir: Any
 
     def check(self) -> None:
         if self.on_bad_id not in ("raise", "skip", "zero"):
             raise ConfigError(f'on_bad_id={self.on_bad_id!r} must be "raise", "skip" or "zero".')
         if self.wire_dtype not in (torch.float32, torch.bfloat16):
             raise ConfigError(f"wire_dtype={self.wire_dtype!r} must be float32 or bfloat16.")
+        if not isinstance(self.ssd_dir, str | os.PathLike | None) or self.ssd_dir == "":
+            raise ConfigError(f"ssd_dir={self.ssd_dir!r} must be the path of a folder.")
         kind = self.torch_device().type
         if kind != "cpu" and not (kind == "cuda" and torch.cuda.is_available()):
             raise ConfigError(f'the device is "{self.device}", which this rank does not have.')
         for sharder in self.sharders:
             if not isinstance(sharder, ModuleSharder) or not hasattr(sharder, "module_type"):
                 raise ConfigError(f"{sharder!r} is not a ModuleSharder that has a module_type.")
+
+    def ssd_path(self) -> str | None:
+        """Absolute, since files are made there later too."""
+        return None if self.ssd_dir is None else os.path.abspath(os.fsdecode(self.ssd_dir))
 
     def torch_device(self) -> torch.device:
         return torch.device("cpu" if self.device is None else self.device)

@@ -1,6 +1,7 @@
 """`DistributedModelParallel`: a user's model with its tables sharded and the rest under DDP."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -46,6 +47,7 @@ class DistributedModelParallel(nn.Module):
         plan: A layout for some or all tables. The rest are planned.
         sharders: By default, one for each kind of collection. A module with none stays dense.
         init_data_parallel: If False, DDP waits for a call of `init_data_parallel()`.
+        ssd_dir: A folder for this rank's `ssd` tiles. Ranks and jobs may share one.
         on_bad_id: For an id outside its table: raise, skip it, or read row 0.
         ddp_kwargs: More arguments for `DistributedDataParallel`.
         timeout: How long to wait for another rank. By default, the process group's time-out.
@@ -63,6 +65,7 @@ class DistributedModelParallel(nn.Module):
         sharders: Iterable[ModuleSharder] | None = None,
         init_data_parallel: bool = True,
         *,
+        ssd_dir: str | os.PathLike[str] | None = None,
         on_bad_id: Literal["raise", "skip", "zero"] = "raise",
         ddp_kwargs: Mapping[str, Any] | None = None,
         timeout: float | timedelta | None = None,
@@ -73,7 +76,7 @@ class DistributedModelParallel(nn.Module):
             sharders = [EmbeddingBagCollectionSharder(), EmbeddingCollectionSharder()]
         self._sharders = list(sharders)
         self._world = World(env, timeout)
-        options = Options(plan, self._sharders, device, on_bad_id, wire_dtype)
+        options = Options(plan, self._sharders, device, on_bad_id, wire_dtype, ssd_dir)
         root, self._engine, self._sharded_modules = shard(module, self._world, options)
         self._ddp_kwargs = dict(ddp_kwargs or {})
         self._ddp: DistributedDataParallel | None

@@ -101,6 +101,7 @@ def _prepare(
         "collections": survey.declarations.collection_specs,
         "recipes": survey.declarations.recipes({} if options.plan is None else options.plan),
         "device": device.type,
+        "ssd_dir": options.ssd_path(),
         "on_bad_id": options.on_bad_id,
         "bfloat16_wire": options.wire_dtype == torch.bfloat16,
         # Every rank draws one, so that their generators stay in step. Rank 0's is used.

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Engine;
-use super::headroom::ram_by_rank;
+use super::headroom::{CHECKED_DEVICES, bytes_by_rank};
 use super::setup::agree_on_layouts;
 use super::stats::Phase;
 use crate::digest::digest;
@@ -44,8 +44,8 @@ pub(super) struct Move {
     schedule: Schedule,
     progress: Progress,
     staging_bytes: usize,
-    /// Each rank's main memory before and after the whole move.
-    ram: [Vec<usize>; 2],
+    /// For each of the checked devices, each rank's bytes before and after the whole move.
+    held: [[Vec<usize>; 2]; CHECKED_DEVICES.len()],
 }
 
 /// All that a slice needs, so that nothing but a store or the transport can fail from here on.
@@ -82,8 +82,10 @@ impl Engine {
         let schedule = Schedule::new(&self.tables, old, &layouts, size, slicing)?;
         let (slices, tables) = (schedule.slices(), schedule.tables().collect());
         let progress = Progress { slices, tables, ..Progress::default() };
-        let ram = [old, &layouts].map(|layouts| ram_by_rank(&self.tables, layouts, size));
-        self.moving = Some(Move { schedule, progress: progress.clone(), staging_bytes, ram });
+        let held = CHECKED_DEVICES.map(|device| {
+            [old, &layouts].map(|layouts| bytes_by_rank(&self.tables, layouts, size, device))
+        });
+        self.moving = Some(Move { schedule, progress: progress.clone(), staging_bytes, held });
         Ok(progress)
     }
 
@@ -182,14 +184,19 @@ impl Engine {
     /// Checks the whole of the rest of the move, so that one that cannot finish does not start.
     fn check_headroom(&self, moving: &Move) -> Result<()> {
         let Progress { slices, slices_done, .. } = moving.progress;
-        let intake = moving.schedule.intake(slices, Some(Device::Cpu));
         let purpose = "the move (max_extra_bytes lowers what it needs)";
-        self.headroom.check(purpose, |ranks| {
-            let total = |bytes: &[usize]| ranks.iter().map(|&rank| bytes[rank]).sum::<usize>();
-            let growth = total(&moving.ram[1]).saturating_sub(total(&moving.ram[0]));
-            let staging = (moving.staging_bytes * ranks.len()).min(2 * total(&intake));
-            // The peak comes in the last slice, before its outgoing rows are given back.
-            growth.div_ceil(slices) * (slices - slices_done - 1) + total(&intake) + staging
+        let all_intake = moving.schedule.intake(slices, None);
+        CHECKED_DEVICES.into_iter().zip(&moving.held).try_for_each(|(device, [before, after])| {
+            let intake = moving.schedule.intake(slices, Some(device));
+            // Rows are packed in main memory, wherever they go.
+            let staging_bytes = if device == Device::Cpu { moving.staging_bytes } else { 0 };
+            self.headroom.check(device, purpose, |ranks| {
+                let total = |bytes: &[usize]| ranks.iter().map(|&rank| bytes[rank]).sum::<usize>();
+                let growth = total(after).saturating_sub(total(before));
+                let staging = (staging_bytes * ranks.len()).min(2 * total(&all_intake));
+                // The peak comes in the last slice, before its outgoing rows are given back.
+                growth.div_ceil(slices) * (slices - slices_done - 1) + total(&intake) + staging
+            })
         })
     }
 }

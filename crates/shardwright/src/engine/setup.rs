@@ -1,22 +1,23 @@
 //! Builds an engine: the ranks agree on the tables and a plan, and each fills its own tiles.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::headroom::{Headroom, ram_by_rank};
+use super::headroom::{CHECKED_DEVICES, Headroom, bytes_by_rank};
 use super::stats::Meter;
 use super::{Engine, Plan};
 use crate::digest::digest;
 use crate::error::{Error, Result};
 use crate::kernel::VectorPath;
 use crate::layout::{Device, Layout, Recipe, World};
-use crate::memory::allowances;
+use crate::memory::Folder;
 use crate::peers::{Operation, Peers, Wire};
 use crate::planner;
 use crate::route::{Collection, OnBadId};
-use crate::store::{RamStore, Store, Stores};
+use crate::store::{MappedStore, SsdStore, Store, Stores};
 use crate::table::Table;
 
 const CONSTRUCTION: &str = "the construction of a sharded model";
@@ -29,6 +30,8 @@ pub struct Setup {
     pub recipes: Vec<Option<Value>>,
     /// For tiles that name none.
     pub device: Device,
+    /// Where this rank keeps `ssd` tiles.
+    pub ssd_dir: Option<PathBuf>,
     pub on_bad_id: OnBadId,
     /// Whether pooled rows and their gradients cross the wire as bfloat16.
     pub bfloat16_wire: bool,
@@ -39,7 +42,7 @@ pub struct Setup {
     pub given_weights: Vec<bool>,
 }
 
-/// Makes the stores other than `cpu`, or one in its place.
+/// Makes the `cuda` store, or one in place of another.
 pub type ExtraStores<'a> = &'a dyn Fn(&Arc<[Table]>) -> Vec<(Device, Box<dyn Store>)>;
 
 /// What each rank tells the others once.
@@ -62,33 +65,41 @@ impl Engine {
         let mut peers = Peers::new(rank, size, wire);
         let checked = setup.and_then(|setup| {
             setup.tables.iter().try_for_each(Table::check)?;
-            Ok((setup, VectorPath::from_environment()?))
+            let folder = setup.ssd_dir.as_deref().map(open_folder).transpose()?;
+            Ok((setup, VectorPath::from_environment()?, folder))
         });
-        let (setup, path) = peers.agree(&Operation::new(CONSTRUCTION, Error::Plan), checked)?;
+        let (setup, path, ssd_folder) =
+            peers.agree(&Operation::new(CONSTRUCTION, Error::Plan), checked)?;
         let model = agree_on_model(&mut peers, &setup)?;
 
+        let mut headroom = Headroom { ssd_folder, allowances_by_rank: Vec::new() };
         let mut introductions = peers.share(&Introduction {
             seed: setup.seed,
             ranks_per_host: setup.ranks_per_host,
             given_weights: setup.given_weights.clone(),
-            allowances: allowances().iter().map(|allowance| allowance.id).collect(),
+            allowances: headroom.ids(),
         })?;
-        let allowances_by_rank = introductions.iter().map(|i| i.allowances.clone()).collect();
+        headroom.allowances_by_rank = introductions.iter().map(|i| i.allowances.clone()).collect();
         let Introduction { seed, ranks_per_host, given_weights, .. } = introductions.swap_remove(0);
         let world = World { size, ranks_per_host: ranks_per_host.clamp(1, size) };
 
         let tables: Arc<[Table]> = setup.tables.as_slice().into();
         let mut stores = Stores::default();
-        stores.insert(Device::Cpu, Box::new(RamStore::new(tables.clone(), path)));
+        stores.insert(Device::Cpu, Box::new(MappedStore::new(tables.clone(), path)));
+        if let Some(folder) = headroom.ssd_folder.clone() {
+            stores.insert(Device::Ssd, Box::new(SsdStore::new(tables.clone(), path, folder)));
+        }
         extra_stores(&tables).into_iter().for_each(|(device, store)| stores.insert(device, store));
-        let headroom = Headroom { allowances_by_rank };
         let layouts = first_plan(&setup, world).and_then(|layouts| {
             tables
                 .iter()
                 .zip(&layouts)
                 .try_for_each(|(t, layout)| stores.check(&t.name, layout, rank))?;
-            let bytes = ram_by_rank(&tables, &layouts, size);
-            headroom.check("the tables", |ranks| ranks.iter().map(|&rank| bytes[rank]).sum())?;
+            for device in CHECKED_DEVICES {
+                let bytes = bytes_by_rank(&tables, &layouts, size, device);
+                let need = |ranks: &[usize]| ranks.iter().map(|&rank| bytes[rank]).sum();
+                headroom.check(device, "the tables", need)?;
+            }
             Ok(layouts)
         });
         let operation = Operation::new(CONSTRUCTION, Error::Plan);
@@ -121,6 +132,12 @@ impl Engine {
     pub fn given_weights(&self) -> &[bool] {
         &self.given_weights
     }
+}
+
+fn open_folder(path: &Path) -> Result<Arc<Folder>> {
+    Folder::open(path).map(Arc::new).map_err(|error| {
+        Error::Plan(format!("ssd_dir {path:?} must be a folder that can be written to: {error}."))
+    })
 }
 
 /// Returns a digest of all that the ranks agreed on.

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::ranges::steps;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rect {
     pub rows: Range<usize>,
@@ -24,10 +26,7 @@ impl Rect {
 
     /// Cuts it into pieces of at most `rows` rows.
     pub fn split(&self, rows: usize) -> impl Iterator<Item = Self> {
-        self.rows.clone().step_by(rows).map(move |start| Self {
-            rows: start..self.rows.end.min(start + rows),
-            columns: self.columns.clone(),
-        })
+        steps(self.rows.clone(), rows).map(|rows| Self { rows, columns: self.columns.clone() })
     }
 
     fn intersection(&self, other: &Self) -> Option<Self> {

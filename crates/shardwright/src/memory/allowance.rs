@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 /// Replaces what the system reports, in bytes for the whole host.
 const VARIABLE: &str = "SHARDWRIGHT_FREE_MEMORY";
 
-/// One limit on memory.
+/// One limit on memory, or on disk space.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Allowance {
     /// The same for all processes that draw on it.
@@ -52,9 +52,13 @@ pub fn allowances() -> Vec<Allowance> {
     allowances_under(Path::new("/"), forced)
 }
 
+pub(super) fn host_id(root: &Path) -> u64 {
+    xxh3_64(&fs::read(root.join("proc/sys/kernel/random/boot_id")).unwrap_or_default())
+}
+
 fn allowances_under(root: &Path, forced: Option<usize>) -> Vec<Allowance> {
     let read = |path: &str| fs::read_to_string(root.join(path)).unwrap_or_default();
-    let host = xxh3_64(read("proc/sys/kernel/random/boot_id").as_bytes());
+    let host = host_id(root);
     let free = forced.or_else(|| Some(entry(&read("proc/meminfo"), "MemAvailable:")? << 10));
     let mut found =
         Vec::from_iter(free.map(|free_bytes| Allowance { id: host, name: "host", free_bytes }));

@@ -1,18 +1,24 @@
-//! Anonymous memory. Addresses cost nothing until they are written, and read as zero until then.
+//! Anonymous memory, or a file's. Addresses cost nothing until they are written.
 
+use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use crate::ranges::steps;
+
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// Linux cuts a longer request short, on a disk with its default read-ahead.
+const READ_AHEAD_BYTES: usize = 128 << 10;
 
 pub struct Mapping {
     map: ManuallyDrop<MmapRaw>,
     /// From the start of `map` to the first aligned address.
     padding: usize,
     length: usize,
+    has_huge_pages: bool,
     /// Set where forked children do not inherit the memory.
     only_in_process: Option<u32>,
 }
@@ -30,7 +36,7 @@ enum Hint {
     ShowToForks,
 }
 
-fn page_bytes() -> usize {
+pub fn page_bytes() -> usize {
     // SAFETY: it only reads a constant of the system.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
@@ -43,10 +49,22 @@ impl Mapping {
         let map =
             MmapRaw::from(MmapOptions::new().len(length + unit).no_reserve_swap().map_anon()?);
         let padding = map.as_ptr().addr().next_multiple_of(unit) - map.as_ptr().addr();
-        let mapping = Self { map: ManuallyDrop::new(map), padding, length, only_in_process: None };
+        let (map, has_huge_pages) = (ManuallyDrop::new(map), length >= HUGE_PAGE_BYTES);
+        let mapping = Self { map, padding, length, has_huge_pages, only_in_process: None };
         if mapping.has_huge_pages() {
             mapping.hint(Hint::HugePages, 0..length);
         }
+        Ok(mapping)
+    }
+
+    /// Whole pages of a file, which need not be that long yet. A fault reads only its own page, and
+    /// pages stay small, since a write to one row sends all of its page to the disk.
+    pub(super) fn of_file(file: &File, start: usize, length: usize) -> io::Result<Self> {
+        let map = MmapOptions::new().offset(start as u64).len(length).map_raw(file)?;
+        map.advise(memmap2::Advice::Random)?;
+        let (map, only_in_process) = (ManuallyDrop::new(map), Some(std::process::id()));
+        let mapping = Self { map, padding: 0, length, has_huge_pages: false, only_in_process };
+        mapping.hint(Hint::SmallPages, 0..length);
         Ok(mapping)
     }
 
@@ -78,7 +96,24 @@ impl Mapping {
     }
 
     pub fn has_huge_pages(&self) -> bool {
-        self.length >= HUGE_PAGE_BYTES
+        self.has_huge_pages
+    }
+
+    /// Whether the page at `start` can be read without waiting for a disk.
+    pub fn is_resident(&self, start: usize) -> bool {
+        assert!(start < self.length);
+        let mut flags = 0;
+        // SAFETY: it asks about one page of the mapping, and writes one byte.
+        unsafe { libc::mincore(self.start().add(start).cast(), 1, &raw mut flags) };
+        flags & 1 == 1
+    }
+
+    /// Starts reading a file's pages, and does not wait for them.
+    pub fn read_ahead(&self, bytes: Range<usize>) {
+        for part in steps(bytes.start / page_bytes() * page_bytes()..bytes.end, READ_AHEAD_BYTES) {
+            // SAFETY: it changes no byte.
+            unsafe { self.advise(libc::MADV_WILLNEED, part) };
+        }
     }
 
     /// Faults pages in ahead of a write, in one system call.

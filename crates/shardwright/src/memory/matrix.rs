@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
+use crate::ranges::steps;
+
 pub struct Matrix<'a, T> {
     start: *mut T,
     rows: usize,
@@ -124,10 +126,8 @@ impl<'a, T: Pod> MatrixMut<'a, T> {
     /// Cuts it into pieces of at most `rows` rows, each with the rows that it has.
     pub fn split(self, rows: usize) -> impl Iterator<Item = (Range<usize>, Self)> {
         let whole = self.0;
-        (0..whole.rows).step_by(rows).map(move |start| {
-            let range = start..whole.rows.min(start + rows);
-            (range.clone(), Self(whole.window(range, 0..whole.columns)))
-        })
+        steps(0..whole.rows, rows)
+            .map(move |range| (range.clone(), Self(whole.window(range, 0..whole.columns))))
     }
 
     /// Cuts it into pieces of the given widths, from the left.

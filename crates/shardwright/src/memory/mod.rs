@@ -2,12 +2,14 @@
 
 mod allowance;
 mod buffer;
+mod disk;
 mod mapping;
 mod matrix;
 mod span;
 
-pub use allowance::allowances;
+pub use allowance::{Allowance, allowances};
 pub use buffer::{Buffer, release_idle_buffers};
-pub use mapping::{HUGE_PAGE_BYTES, Mapping};
+pub use disk::{Extent as FileExtent, Folder};
+pub use mapping::{HUGE_PAGE_BYTES, Mapping, page_bytes};
 pub use matrix::{Matrix, MatrixMut};
 pub use span::Span;

@@ -151,6 +151,9 @@ impl Lane {
     }
 
     fn pack(&mut self, round: usize, ends: &Ends<'_, '_>) -> Result<()> {
+        if let Some(Parcel { direct: Some(_), pieces, .. }) = self.parcels.get(round) {
+            ends.prepare_source(&pieces[0]);
+        }
         let staging = &mut self.staging[round % 2];
         packed_pieces(self.parcels.get(round))
             .try_for_each(|(start, piece)| ends.read(piece, rows_mut(piece, &mut staging[start..])))

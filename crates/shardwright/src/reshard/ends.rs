@@ -58,6 +58,12 @@ impl Ends<'_, '_> {
         self.stores.get(transfer.to.device).ok()?.span(&transfer.area(&transfer.to))
     }
 
+    pub fn prepare_source(&self, transfer: &Transfer) {
+        if let Ok(store) = self.stores.get(transfer.from.device) {
+            store.prepare_to_read(&transfer.area(&transfer.from));
+        }
+    }
+
     pub fn prepare_target(&self, transfer: &Transfer) {
         if let (Whole::Neither, Ok(store)) = (&self.whole, self.stores.get(transfer.to.device)) {
             store.prepare_to_write(&transfer.area(&transfer.to));

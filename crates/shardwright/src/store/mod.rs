@@ -1,16 +1,20 @@
 //! A device is a kind of store. A store keeps strips, and a tile is some rows of one.
 
-mod ram;
+mod mapped;
+mod pager;
 mod region;
+mod ssd;
 
 use std::ops::Range;
 
-pub use ram::RamStore;
+pub use mapped::MappedStore;
+pub use ssd::SsdStore;
 
 use crate::error::{Error, Result};
 use crate::kernel::{Bags, Gradient, Rule};
 use crate::layout::{Device, Layout, Rect};
 use crate::memory::{Buffer, Matrix, MatrixMut, Span};
+use crate::ranges::merge;
 
 /// Some columns of a table, in all of its arrays. Every row has a place in it, held or not, so
 /// rows that stay never move when others come and go.
@@ -89,6 +93,9 @@ pub trait Store: Send + Sync {
         None
     }
 
+    /// Hints that the area's [`span`](Self::span) is about to be read.
+    fn prepare_to_read(&self, _area: &Area) {}
+
     /// Hints that the area is about to be written for the first time.
     fn prepare_to_write(&self, _area: &Area) {}
 }
@@ -130,10 +137,10 @@ impl Stores {
 
 fn missing(device: Device) -> Error {
     let reason = match device {
-        Device::Cuda => "this rank has no GPU",
-        _ => "this release has no store for it",
+        Device::Ssd => "this rank has no folder for it. Pass ssd_dir to DistributedModelParallel",
+        _ => "this rank has no GPU. Use \"cpu\" or \"ssd\"",
     };
-    Error::Plan(format!("a tile is on device {:?}, but {reason}. Use \"cpu\".", device.name()))
+    Error::Plan(format!("a tile is on device {:?}, but {reason}.", device.name()))
 }
 
 fn holdings(layouts: &[&Layout], rank: usize, device: Device) -> Vec<Holding> {
@@ -148,16 +155,4 @@ fn holdings(layouts: &[&Layout], rank: usize, device: Device) -> Vec<Holding> {
             rows: merge(strip.iter().map(|(_, rows)| (*rows).clone())),
         })
         .collect()
-}
-
-/// Joins ranges that touch or overlap. They must come in order of their starts.
-fn merge(ranges: impl IntoIterator<Item = Range<usize>>) -> Vec<Range<usize>> {
-    let mut merged: Vec<Range<usize>> = Vec::new();
-    for range in ranges {
-        match merged.last_mut() {
-            Some(last) if range.start <= last.end => last.end = last.end.max(range.end),
-            _ => merged.push(range),
-        }
-    }
-    merged
 }

@@ -7,14 +7,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
 
-use super::merge;
-use crate::memory::{HUGE_PAGE_BYTES, Mapping, MatrixMut, Span};
+use super::pager::{Pager, Rows};
+use crate::memory::{FileExtent, Folder, HUGE_PAGE_BYTES, Mapping, MatrixMut, Span, page_bytes};
+use crate::ranges::{merge, without};
 
 /// Each costs up to two of the 65,530 mappings that Linux allows a process by default.
 const MAX_SPLIT_PAGES: usize = 128;
 
 pub struct Region {
     mapping: Mapping,
+    /// What is mapped, unless the memory is anonymous.
+    file: Option<FileExtent>,
     rows: usize,
     row_bytes: usize,
     usage: Mutex<Usage>,
@@ -30,28 +33,56 @@ struct Usage {
     release_deferred: bool,
     /// The first byte of each huge page that is only partly in use.
     split_pages: BTreeSet<usize>,
+    /// The bytes of the file that have disk space.
+    reserved: Vec<Range<usize>>,
+    pager: Pager,
 }
 
 impl Region {
-    pub fn new(rows: usize, row_bytes: usize) -> io::Result<Arc<Self>> {
-        let mapping = Mapping::new(rows * row_bytes)?.hidden_from_forks();
-        Ok(Arc::new(Self { mapping, rows, row_bytes, usage: Mutex::default() }))
+    pub fn new(rows: usize, row_bytes: usize, folder: Option<&Folder>) -> io::Result<Arc<Self>> {
+        let file = folder.map(|folder| folder.extent(rows * row_bytes)).transpose()?;
+        let mapping = file.as_ref().map_or_else(|| Mapping::new(rows * row_bytes), FileExtent::map);
+        let mapping = mapping?.hidden_from_forks();
+        Ok(Arc::new(Self { mapping, file, rows, row_bytes, usage: Mutex::default() }))
     }
 
     pub fn row_bytes(&self) -> usize {
         self.row_bytes
     }
 
-    /// Gives back the pages of all other rows, as soon as no span covers them.
-    pub fn hold(&self, rows: &[Range<usize>]) {
+    /// Takes disk space for new rows, if it has a file, and changes nothing if that fails. Gives
+    /// back the pages of all other rows, as soon as no span covers them.
+    pub fn hold(&self, rows: &[Range<usize>]) -> io::Result<()> {
         // A forked child has neither these pages nor, perhaps, a lock that will ever open.
-        if self.mapping.is_mapped() {
-            let mut usage = self.usage();
-            if usage.held != rows {
-                usage.held = rows.to_vec();
-                self.release_unused(&mut usage);
-            }
+        if !self.mapping.is_mapped() {
+            return Ok(());
         }
+        let mut usage = self.usage();
+        if usage.held == rows {
+            return Ok(());
+        }
+        if let Some(file) = &self.file {
+            let new = without(&self.whole_pages(rows), &usage.reserved);
+            (new.iter().try_for_each(|bytes| file.reserve(bytes.clone())))
+                .inspect_err(|_| new.iter().for_each(|bytes| file.release(bytes.clone())))?;
+        }
+        usage.held = rows.to_vec();
+        self.release_unused(&mut usage);
+        Ok(())
+    }
+
+    /// See [`Pager::check`].
+    pub fn check_pages(&self, base: usize, ids: &[u32]) {
+        self.usage().pager.check(&self.mapping, Rows { ids, base, row_bytes: self.row_bytes });
+    }
+
+    /// See [`Pager::request`].
+    pub fn request_pages(&self, base: usize, ids: &[u32]) {
+        self.usage().pager.request(&self.mapping, Rows { ids, base, row_bytes: self.row_bytes });
+    }
+
+    pub fn read_ahead(&self, rows: &Range<usize>) {
+        self.mapping.read_ahead(rows.start * self.row_bytes..rows.end * self.row_bytes);
     }
 
     pub fn populate(&self, rows: &Range<usize>) {
@@ -85,11 +116,22 @@ impl Region {
         self.usage.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The bytes of every page that has part of one of the rows.
+    fn whole_pages(&self, rows: &[Range<usize>]) -> Vec<Range<usize>> {
+        let (page, byte) = (page_bytes(), |row| row * self.row_bytes);
+        let rows = rows.iter().filter(|rows| !rows.is_empty());
+        merge(rows.map(|r| byte(r.start) / page * page..byte(r.end).next_multiple_of(page)))
+    }
+
     fn release_unused(&self, usage: &mut Usage) {
         let mut kept = [usage.held.as_slice(), usage.lent.as_slice()].concat();
         kept.sort_by_key(|rows| rows.start);
         let kept = merge(kept);
         usage.release_deferred = kept != usage.held;
+        if let Some(file) = &self.file {
+            let before = std::mem::replace(&mut usage.reserved, self.whole_pages(&kept));
+            return without(&before, &usage.reserved).into_iter().for_each(|gap| file.release(gap));
+        }
 
         // The last row takes the rest of its page along, unless that wastes more than it uses.
         let spare = self.mapping.len() - self.rows * self.row_bytes;
@@ -156,31 +198,43 @@ mod tests {
 
     /// The rows that have memory behind them.
     fn resident_rows(region: &Region) -> Vec<Range<usize>> {
-        let is_resident = |row: &usize| {
-            let (start, mut flags) = (region.mapping.start().wrapping_add(row * ROW_BYTES), 0);
-            // SAFETY: it asks about one page of the mapping, and writes one byte.
-            assert_eq!(unsafe { libc::mincore(start.cast(), 1, &raw mut flags) }, 0);
-            flags & 1 == 1
-        };
+        let is_resident = |row: &usize| region.mapping.is_resident(row * ROW_BYTES);
         merge((0..region.rows).filter(is_resident).map(|row| row..row + 1))
+    }
+
+    /// Moves the rows held past a view. `assert_taken` is given those that should then take space.
+    fn hold_and_lend(region: &Arc<Region>, assert_taken: impl Fn(&[Range<usize>])) {
+        // SAFETY: the test has the only handle.
+        let mut rows = unsafe { region.rows_from::<u8>(0) };
+        region.hold(&[5..150]).unwrap();
+        (5..150).for_each(|row| rows.row_mut(row).fill(row as u8));
+        assert_taken(&[5..150]);
+
+        let view = region.lend(40..45);
+        region.hold(&[70..201]).unwrap();
+        (150..201).for_each(|row| rows.row_mut(row).fill(row as u8));
+        assert_taken(&[40..45, 70..201]);
+        assert!((40..45).chain(70..201).all(|row| *rows.row_mut(row) == [row as u8; ROW_BYTES]));
+
+        drop(view);
+        assert_taken(&[70..201]);
     }
 
     #[test]
     fn exactly_the_rows_that_are_held_or_lent_take_memory() {
-        let region = Region::new(256, ROW_BYTES).unwrap();
-        // SAFETY: the test has the only handle.
-        let mut rows = unsafe { region.rows_from::<u8>(0) };
-        region.hold(&[5..150]);
-        (5..150).for_each(|row| rows.row_mut(row).fill(row as u8));
-        assert_eq!(resident_rows(&region), [5..150]);
+        let region = Region::new(256, ROW_BYTES, None).unwrap();
+        hold_and_lend(&region, |rows| assert_eq!(resident_rows(&region), rows));
+    }
 
-        let view = region.lend(40..45);
-        region.hold(&[70..201]);
-        (150..201).for_each(|row| rows.row_mut(row).fill(row as u8));
-        assert_eq!(resident_rows(&region), [40..45, 70..201]);
-        assert!((40..45).chain(70..201).all(|row| *rows.row_mut(row) == [row as u8; ROW_BYTES]));
-
-        drop(view);
-        assert_eq!(resident_rows(&region), [70..201]);
+    #[test]
+    fn exactly_the_rows_that_are_held_or_lent_take_disk_space_before_they_are_written() {
+        let folder = Folder::open(&std::env::temp_dir()).unwrap();
+        let region = Region::new(256, ROW_BYTES, Some(&folder)).unwrap();
+        let taken = || region.file.as_ref().unwrap().bytes_on_disk() / ROW_BYTES;
+        hold_and_lend(&region, |rows| {
+            assert_eq!(taken(), rows.iter().map(Range::len).sum::<usize>())
+        });
+        region.hold(&[0..256]).unwrap();
+        assert_eq!(taken(), 256);
     }
 }

@@ -13,7 +13,7 @@ use crate::layout::{Device, Layout};
 use crate::memory::{Matrix, MatrixMut, Span};
 use crate::peers::{Ticket, Wire};
 use crate::route::{Collection, OnBadId};
-use crate::store::{Area, Holding, Lookup, RamStore, Store, Update};
+use crate::store::{Area, Holding, Lookup, MappedStore, Store, Update};
 use crate::table::Table;
 use crate::testing::recipe_json;
 
@@ -98,7 +98,7 @@ impl Fuse {
 pub type Ledger = Arc<Mutex<std::collections::BTreeMap<(Device, usize), Vec<Holding>>>>;
 
 struct TestStore {
-    inner: RamStore,
+    inner: MappedStore,
     device: Device,
     fuse: Fuse,
     ledger: Ledger,
@@ -152,6 +152,7 @@ pub fn setup(tables: &[Table], collections: &[Collection], plan: &[Layout]) -> S
         collections: collections.to_vec(),
         recipes: plan.iter().map(|layout| Some(recipe_json(layout))).collect(),
         device: Device::Cpu,
+        ssd_dir: Some(std::env::temp_dir()),
         on_bad_id: OnBadId::Raise,
         bfloat16_wire: false,
         seed: 1,
@@ -165,7 +166,7 @@ impl Rank {
         let (fuse, ledger, size) = (Fuse::unlit(), Ledger::default(), wire.senders.len());
         let stores = |tables: &Arc<[Table]>| {
             Vec::from([Device::Cpu, Device::Cuda].map(|device| {
-                let inner = RamStore::new(tables.clone(), VectorPath::available()[0]);
+                let inner = MappedStore::new(tables.clone(), VectorPath::available()[0]);
                 let store = TestStore { inner, device, fuse: fuse.clone(), ledger: ledger.clone() };
                 (device, Box::new(store) as Box<dyn Store>)
             }))

@@ -1,4 +1,4 @@
-//! The `cpu` store: anonymous memory on huge pages, and the Rust kernels.
+//! Mapped memory and the Rust kernels: the `cpu` store on huge pages, and most of the `ssd` store.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -10,7 +10,8 @@ use super::region::Region;
 use super::{Area, Holding, Lookup, Store, Strip, Update};
 use crate::error::{Error, Result};
 use crate::kernel::{Apply, Norms, Pool, VectorPath, items_per_task};
-use crate::memory::{Matrix, MatrixMut, Span};
+use crate::memory::{Folder, Matrix, MatrixMut, Span};
+use crate::ranges::steps;
 use crate::table::{ElementType, Extent, Table};
 use crate::threads;
 
@@ -30,19 +31,25 @@ macro_rules! with_element {
     };
 }
 
-pub struct RamStore {
+pub struct MappedStore {
     tables: Arc<[Table]>,
     /// For each table, by columns, a region for each array.
     strips: Vec<HashMap<Range<usize>, Vec<Arc<Region>>>>,
     path: VectorPath,
+    /// Without one, the memory is anonymous.
+    folder: Option<Arc<Folder>>,
 }
 
-impl RamStore {
+impl MappedStore {
     pub fn new(tables: Arc<[Table]>, path: VectorPath) -> Self {
-        Self { strips: vec![HashMap::new(); tables.len()], tables, path }
+        Self { strips: vec![HashMap::new(); tables.len()], tables, path, folder: None }
     }
 
-    fn regions(&self, strip: &Strip) -> &[Arc<Region>] {
+    pub(super) fn in_files(self, folder: Arc<Folder>) -> Self {
+        Self { folder: Some(folder), ..self }
+    }
+
+    pub(super) fn regions(&self, strip: &Strip) -> &[Arc<Region>] {
         &self.strips[strip.table][&strip.columns]
     }
 
@@ -64,11 +71,6 @@ impl RamStore {
         // SAFETY: the caller's promise.
         unsafe { region.rows_from(0) }.window(area.rect.rows.clone(), bytes)
     }
-}
-
-/// Cuts `0..items` into ranges of `step`.
-fn ranges(items: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..items).step_by(step).map(move |start| start..items.min(start + step))
 }
 
 fn lookup_bytes(lookup: &Lookup<'_>) -> usize {
@@ -95,28 +97,37 @@ fn copy(into: MatrixMut<'_, u8>, from: Matrix<'_, u8>) {
     );
 }
 
-impl Store for RamStore {
+impl Store for MappedStore {
     fn hold(&mut self, table: usize, holdings: &[Holding]) -> Result<()> {
         let (strips, table) = (&mut self.strips[table], &self.tables[table]);
         strips.retain(|columns, regions| {
             let kept = holdings.iter().any(|holding| holding.columns == *columns);
             if !kept {
                 // A user's view may outlive the strip, and should keep only its own rows.
-                regions.iter().for_each(|region| region.hold(&[]));
+                regions.iter().for_each(|region| drop(region.hold(&[])));
             }
             kept
         });
+        let folder = self.folder.as_deref();
+        let explain = |error| {
+            Error::Plan(match folder.map(Folder::path) {
+                Some(path) => {
+                    format!(
+                        "table {:?} got no disk space in ssd_dir {path:?}: {error}.",
+                        table.name
+                    )
+                }
+                None => format!("table {:?} could not be mapped: {error}.", table.name),
+            })
+        };
         for Holding { columns, rows } in holdings {
             if !strips.contains_key(columns) {
                 let regions: Result<_, _> = (table.arrays().iter())
-                    .map(|array| Region::new(table.rows, array.row_bytes(columns.len())))
+                    .map(|array| Region::new(table.rows, array.row_bytes(columns.len()), folder))
                     .collect();
-                let regions = regions.map_err(|error| {
-                    Error::Plan(format!("table {:?} could not be mapped: {error}.", table.name))
-                })?;
-                strips.insert(columns.clone(), regions);
+                strips.insert(columns.clone(), regions.map_err(explain)?);
             }
-            strips[columns].iter().for_each(|region| region.hold(rows));
+            strips[columns].iter().try_for_each(|region| region.hold(rows)).map_err(explain)?;
         }
         Ok(())
     }
@@ -124,7 +135,7 @@ impl Store for RamStore {
     fn lookup(&self, lookups: &mut [Lookup<'_>]) -> Result<()> {
         let tasks = lookups.iter().flat_map(|lookup| {
             let count = lookup.bags.count();
-            ranges(count, items_per_task(count, lookup_bytes(lookup))).map(move |r| (lookup, r))
+            steps(0..count, items_per_task(count, lookup_bytes(lookup))).map(move |r| (lookup, r))
         });
         threads::for_each(tasks, lookups.iter().map(lookup_bytes).sum(), |(lookup, range)| {
             let Lookup { strip, base, bags, targets, .. } = lookup;
@@ -147,7 +158,7 @@ impl Store for RamStore {
             let Update { strip, base, gradient, rule, norms } = update;
             let shared = (&*strip, *base, &*gradient, &*rule);
             let outputs = norms.as_deref_mut().unwrap_or_default().chunks_mut(step);
-            ranges(gradient.ids().len(), step).zip(outputs).map(move |task| (shared, task))
+            steps(0..gradient.ids().len(), step).zip(outputs).map(move |task| (shared, task))
         });
         threads::for_each(tasks, bytes, |((strip, base, gradient, rule), (range, output))| {
             with_element!(self.tables[strip.table], |E| {
@@ -161,7 +172,7 @@ impl Store for RamStore {
 
     fn update(&mut self, updates: &[Update<'_>]) -> Result<()> {
         let tasks = updates.iter().flat_map(|update| {
-            ranges(update.gradient.ids().len(), ids_per_task(update)).map(move |r| (update, r))
+            steps(0..update.gradient.ids().len(), ids_per_task(update)).map(move |r| (update, r))
         });
         threads::for_each(tasks, updates.iter().map(update_bytes).sum(), |(update, range)| {
             let Update { strip, base, gradient, rule, norms } = update;
