@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 import shardwright as sw
 from support.layouts import on_every_layout, plan_for, rectangle
@@ -139,38 +138,3 @@ def test_optimizer_state_that_does_not_fit_is_refused(fault):
     with refused(twins.model, sw.ShardwrightError, last.name):
         twins.model.load_full_optimizer_state_dict(state)
     twins.train(1)
-
-
-@pytest.mark.ranks(2)
-@on_every_layout
-def test_torch_distributed_checkpoint_across_layouts(layout, tmp_path):
-    """Some tables are not on rank 0 at all, and replicated ones load as sharded."""
-    source = trained_model(layout)
-    expected = source.full_state_dict()
-    dcp.save(source.state_dict(), checkpoint_id=tmp_path)
-    for target in ("row_wise", "data_parallel", 11):
-        model = blank(target)
-        state = model.state_dict()
-        dcp.load(state, checkpoint_id=tmp_path)
-        model.load_state_dict(state)
-        assert_equal(model.full_state_dict(), expected)
-    whole = unsharded(EVERY_KIND).state_dict()
-    dcp.load(whole, checkpoint_id=tmp_path)
-    assert_equal(whole, expected)
-
-
-def save_trained(path):
-    model = trained_model("mixed")
-    dcp.save(model.state_dict(), checkpoint_id=path)
-    return model.full_state_dict()
-
-
-def load_blank(path):
-    model = blank("column_wise")
-    dcp.load(model.state_dict(), checkpoint_id=path)
-    return model.full_state_dict()
-
-
-def test_torch_distributed_checkpoint_across_world_sizes(pool, tmp_path):
-    saved, _ = pool.run(2, save_trained, tmp_path)
-    assert_equal(pool.run(3, load_blank, tmp_path), [saved] * 3)

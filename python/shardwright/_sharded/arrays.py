@@ -58,10 +58,7 @@ class TableArray:
         return tiles
 
     def shards(self) -> list[tuple[int, int, torch.Tensor]]:
-        return [
-            (tile.rows.start, tile.columns.start if len(self.shape) == 2 else 0, tile.weight)
-            for tile in self.local_tiles()
-        ]
+        return [(tile.rows.start, tile.columns.start, tile.weight) for tile in self.local_tiles()]
 
     def sharded(self) -> ShardedTable:
         table = ShardedTable(self.shape, self.dtype, self.shards())
@@ -80,10 +77,7 @@ class TableArray:
 
     def load(self, values: torch.Tensor) -> None:
         """Copies this rank's part of a whole or a sharded tensor that passed `check`."""
-        if isinstance(values, ShardedTable):
-            shards = [(s.metadata.shard_offsets, s.tensor) for s in values.local_shards()]
-        else:
-            shards = [([0], values)]
+        shards = values._distinct_shards() if isinstance(values, ShardedTable) else [([0], values)]
         pieces = []
         for offsets, tensor in shards:
             (row, column, *_), (rows, columns, *_) = [*offsets, 0], [*tensor.shape, 1]

@@ -45,6 +45,16 @@ class FusedOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Does nothing: tables keep no gradients."""
+        # PyTorch's state dict helpers first take a step on gradients of their own making. They
+        # would go on to a bare KeyError, since tables are not among the model's parameters.
+        if planted := [p for g in self.param_groups for p in g["params"] if p.grad is not None]:
+            for handle in planted:
+                handle.grad = None
+            raise ShardwrightError(
+                "fused_optimizer was given gradients, as by get_state_dict or set_state_dict of "
+                "torch.distributed.checkpoint, which cannot take it. Give those the dense "
+                "optimizer only, and use fused_optimizer.state_dict() and load_state_dict()."
+            )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_sealed"):

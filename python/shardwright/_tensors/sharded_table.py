@@ -40,7 +40,7 @@ class ShardedTable(torch.Tensor):
     It cannot be computed on: use `local_shards()`, or the model's `full_state_dict()`.
 
     `shards` has a `(row_offset, column_offset, tensor)` for each tile. State with one value for
-    each row has the shape `(rows,)` and the column offset 0.
+    each row has the shape `(rows,)`, and every tile of a band has a copy of it.
     """
 
     _shards: list[tuple[int, int, torch.Tensor]]
@@ -76,6 +76,17 @@ class ShardedTable(torch.Tensor):
 
     def _places(self) -> list[ShardMetadata]:
         return [shard.metadata for shard in self.local_shards()]
+
+    def _distinct_shards(self) -> list[tuple[list[int], torch.Tensor]]:
+        """Offsets and values, with each row's state once. Tiles may cut it in different places."""
+        if self.ndim == 2:
+            return [([row, column], tensor) for row, column, tensor in self._shards]
+        distinct, covered = [], 0
+        for row, _, tensor in sorted(self._shards, key=lambda shard: shard[0]):
+            if (start := max(row, covered)) < row + len(tensor):
+                distinct.append(([start], tensor[start - row :]))
+                covered = row + len(tensor)
+        return distinct
 
     def _map(
         self, convert: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype | None = None
@@ -146,8 +157,10 @@ class ShardedTable(torch.Tensor):
         from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
         from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-        # Two tiles of one band hold the same per-row state. PyTorch drops copies only across ranks.
-        chunks = {chunk.offsets: chunk for chunk in self.__create_chunk_list__()}
+        # A band's first tile writes its per-row state. PyTorch drops only copies that are cut
+        # alike and on different ranks.
+        listed = zip(self.__create_chunk_list__(), self._shards, strict=True)
+        chunks = {c.offsets: c for c, (_, column, _) in listed if self.ndim == 2 or column == 0}
         return [
             WriteItem(
                 index=MetadataIndex(fqn, offsets),
@@ -160,7 +173,8 @@ class ShardedTable(torch.Tensor):
     def __get_tensor_shard__(self, index: "MetadataIndex") -> torch.Tensor:
         # A load names the chunk by its position too, which tells copies apart.
         hinted = [] if index.index is None else self._shards[index.index : index.index + 1]
-        for row, column, tensor in hinted + self._shards:
+        leftmost_first = sorted(self._shards, key=lambda shard: shard[1])
+        for row, column, tensor in hinted + leftmost_first:
             if (row, column)[: self.ndim] == index.offset:
                 return tensor
         raise ShardwrightError(f'"{index.fqn}" has no shard at {index.offset} on this rank: {self}')
