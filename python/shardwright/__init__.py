@@ -19,6 +19,9 @@ _NAMES_BY_MODULE = {
         "table_row_wise",
         "table_wise",
     ],
+    "_interop.dtensors": ["convert_to_dtensor", "shard_full_tensor"],
+    "_interop.safetensors": ["load_safetensors"],
+    "_interop.torchrec": ["load_torchrec_optimizer_state"],
     "_tensors.jagged": ["JaggedTensor"],
     "_tensors.keyed": ["KeyedTensor"],
     "_tensors.keyed_jagged": ["KeyedJaggedTensor"],
@@ -44,6 +47,12 @@ if TYPE_CHECKING:
     from shardwright._errors import PlanError as PlanError
     from shardwright._errors import ReshardError as ReshardError
     from shardwright._errors import ShardwrightError as ShardwrightError
+    from shardwright._interop.dtensors import convert_to_dtensor as convert_to_dtensor
+    from shardwright._interop.dtensors import shard_full_tensor as shard_full_tensor
+    from shardwright._interop.safetensors import load_safetensors as load_safetensors
+    from shardwright._interop.torchrec import (
+        load_torchrec_optimizer_state as load_torchrec_optimizer_state,
+    )
     from shardwright._layout import REPLICATED as REPLICATED
     from shardwright._layout import Band as Band
     from shardwright._layout import Layout as Layout

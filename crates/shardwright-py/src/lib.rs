@@ -6,6 +6,7 @@ mod engine;
 mod errors;
 mod memory;
 mod store;
+mod tensor_file;
 mod wire;
 
 use pyo3::prelude::*;
@@ -24,6 +25,8 @@ mod _core {
     };
     #[pymodule_export]
     use crate::memory::Memory;
+    #[pymodule_export]
+    use crate::tensor_file::TensorFile;
 
     #[pyfunction]
     fn vector_paths() -> Vec<&'static str> {

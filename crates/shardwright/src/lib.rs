@@ -23,6 +23,7 @@ mod reshard;
 mod route;
 mod store;
 mod table;
+mod tensor_file;
 #[cfg(test)]
 mod testing;
 mod threads;
@@ -39,5 +40,6 @@ pub mod internal {
     pub use crate::route::{Batch, Call, Collection, Integers, OnBadId, RawBatch, Routes};
     pub use crate::store::{Area, Holding, Lookup, MappedStore, Store, Strip, Update};
     pub use crate::table::{Array, ElementType, Extent, Hyperparameters, Optimizer, Table};
+    pub use crate::tensor_file::TensorFile;
     pub use crate::threads::set_threads;
 }

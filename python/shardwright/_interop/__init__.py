@@ -1,0 +1,1 @@
+"""Weights to and from other libraries: DTensors, safetensors files, TorchRec's checkpoints."""
