@@ -23,10 +23,12 @@ class Shardwright(Subject):
             options["eps"] = EPS
             sw.apply_optimizer_in_backward(sw.RowWiseAdagrad, module.parameters(), options)
         module = ClickModel(module, setup) if setup.work == "step" else nn.Sequential(module)
-        plan = self._layouts(setup.plan) if setup.plan else None
-        self.model = sw.DistributedModelParallel(module, plan=plan)
+        self.model = sw.DistributedModelParallel(module, **self.options())
         if isinstance(module, ClickModel):
             self.dense = module.dense_optimizer()
+
+    def options(self) -> dict[str, Any]:
+        return {"plan": self._layouts(self.setup.plan) if self.setup.plan else None}
 
     def _collection(self) -> nn.Module:
         shapes = [(table.rows, table.width, table.name) for table in self.setup.tables]
