@@ -11,7 +11,7 @@ export UV_SYSTEM_CERTS := 1
 # Without cached bytecode, every process that a test starts compiles PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test lint format
+.PHONY: build demo test test-cuda-store lint format
 
 build: $(EXTENSION)
 
@@ -21,6 +21,10 @@ demo: build
 test: lint
 	cargo test --locked --package shardwright
 	$(BIN)/pytest
+
+# The tests of sharded models again, with the cuda store on CPU tensors as their default device.
+test-cuda-store: build
+	SHARDWRIGHT_TEST_DEVICE=cuda $(BIN)/pytest tests/sharded
 
 lint: build
 	cargo fmt --all --check

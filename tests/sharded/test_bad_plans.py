@@ -81,7 +81,7 @@ def test_a_plan_that_is_invalid_on_one_rank_only(fault):
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize(
     "other",
-    [sw.table_wise(1), sw.table_wise(0, "cuda"), sw.row_wise()],
+    [sw.table_wise(1), sw.table_wise(0, "ssd"), sw.row_wise()],
     ids=["rank", "device", "cut"],
 )
 def test_ranks_that_pass_different_plans(other):

@@ -14,7 +14,7 @@ import torch
 import shardwright as sw
 from shardwright._model import progress_bar
 from support.layouts import assert_tiles_follow_plan, on_every_layout, plan_for, rectangle
-from support.models import shard, unsharded
+from support.models import about_the_cpu_store, shard, unsharded
 from support.tables import ADAM, EVERY_KIND, Table
 from support.twins import Twins, assert_equal, refused, snapshot
 from support.world import assert_same_on_all_ranks, is_last_rank, rank
@@ -90,6 +90,7 @@ def test_ranks_that_pass_different_budgets(other):
     twins.train()
 
 
+@about_the_cpu_store
 @on_linux
 @pytest.mark.ranks(2)
 def test_two_ranks_swap_tables_within_the_budget():
@@ -104,6 +105,7 @@ def test_two_ranks_swap_tables_within_the_budget():
     assert growth <= 8 * MIB, growth / MIB
 
 
+@about_the_cpu_store
 @on_linux
 @pytest.mark.ranks(2)
 def test_each_kind_of_layout_is_reached_within_the_budget_and_memory_follows_the_tiles():
@@ -120,6 +122,7 @@ def test_each_kind_of_layout_is_reached_within_the_budget_and_memory_follows_the
         assert growth <= tile_bytes() - before + 8 * MIB, (layout, growth / MIB)
 
 
+@about_the_cpu_store
 @on_linux
 @pytest.mark.ranks(2)
 def test_two_hundred_reshards_leak_nothing():
@@ -137,6 +140,7 @@ def test_two_hundred_reshards_leak_nothing():
     assert later_mappings - mappings <= 20, (mappings, later_mappings)
 
 
+@about_the_cpu_store
 @on_linux
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("source", ["local_tiles", "state_dict"])

@@ -14,7 +14,7 @@ import pytest
 import shardwright as sw
 from shardwright._sharded.torch_store import TorchStore
 from support.layouts import plan_for
-from support.models import shard, unsharded
+from support.models import about_the_cpu_store, shard, unsharded
 from support.tables import ADAM, EVERY_KIND, ROW_WISE_ADAGRAD, Table
 from support.twins import Twins, assert_equal, raises_on_all_ranks, refused, snapshot
 from support.world import is_last_rank, rank, world_size
@@ -168,6 +168,7 @@ def test_pending_gradients_survive_a_failed_move():
     twins.train(1)
 
 
+@about_the_cpu_store
 @pytest.mark.ranks(2)
 def test_a_swap_that_does_not_fit_is_refused_and_a_budget_makes_it_fit():
     plan = {"a": sw.table_wise(0), "b": sw.table_wise(1)}
@@ -180,6 +181,7 @@ def test_a_swap_that_does_not_fit_is_refused_and_a_budget_makes_it_fit():
     assert model.reshard(swapped, max_extra_bytes=MIB).bytes_moved == 8 * MIB
 
 
+@about_the_cpu_store
 @pytest.mark.ranks(2)
 def test_a_move_whose_end_does_not_fit_does_not_start():
     model = shard(unsharded([Table("t", 8 * MIB // 256, 64)], "meta"), {"t": sw.table_wise(0)})
@@ -201,6 +203,7 @@ def address_space_limited(spare_bytes):
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
+@about_the_cpu_store
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("budget", [None, 8 * MIB])

@@ -9,7 +9,7 @@ import torch
 import shardwright as sw
 from support.batches import bags, keyed
 from support.layouts import RECIPES, on_every_layout, plan_for
-from support.models import collection, shard, unsharded
+from support.models import about_the_cpu_store, collection, shard, unsharded
 from support.tables import ADAGRAD, ADAM, EVERY_KIND, OPTIMIZERS, SGD, Table, ramp
 from support.twins import Twins, assert_close, assert_equal
 from support.world import is_last_rank, rank
@@ -207,6 +207,7 @@ def free_bytes():
     return free
 
 
+@about_the_cpu_store
 @pytest.mark.ranks(1)
 @pytest.mark.skipif(free_bytes() < 7 << 30, reason="needs 7 GiB of free memory, on Linux")
 def test_a_tile_of_more_than_two_to_the_31_elements():

@@ -8,7 +8,7 @@ import torch
 
 import shardwright as sw
 from support.layouts import RECIPES, held, on_every_layout, plan_for, rectangle, tiles_of
-from support.models import Attentive, shard, unsharded
+from support.models import DEFAULT_DEVICE, Attentive, shard, unsharded
 from support.tables import ADAM, EVERY_KIND, ROW_WISE_ADAGRAD, Table, altered
 from support.twins import DENSE_LR, Twins, assert_equal, curved_loss, snapshot
 from support.world import assert_same_on_all_ranks, rank, world_size
@@ -131,7 +131,7 @@ def test_a_layout_that_names_no_device_keeps_the_present_one():
     twins = trained({"user": sw.table_wise(0, "cuda"), "tag": sw.table_wise(0)})
     twins.reshard({"user": sw.row_wise(), "tag": sw.row_wise()})
     devices = [tile.device for name in ("user", "tag") for tile in twins.model.local_tiles(name)]
-    assert devices == ["cuda", "cpu"]
+    assert devices == ["cuda", DEFAULT_DEVICE]
     assert twins.reshard({"user": sw.row_wise(devices="cpu")}).bytes_moved == 0
     twins.train()
 

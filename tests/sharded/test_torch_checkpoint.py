@@ -81,7 +81,7 @@ def test_optimizer_state_has_the_same_names_and_shapes_under_every_layout(tmp_pa
 @pytest.mark.ranks(1, 2)
 def test_per_row_state_of_tiles_that_are_cut_into_unlike_blocks(tmp_path):
     tables = (Table("long", 200, 7, ROW_WISE_ADAGRAD),)
-    with mock.patch("shardwright._sharded.torch_store.BLOCK_BYTES", 128):
+    with mock.patch("shardwright._sharded.torch_strip.BLOCK_BYTES", 128):
         source, model = trained("mixed_devices", tables), blank("mixed_devices", tables)
         dcp.save(stateful(source), checkpoint_id=tmp_path)
         dcp.load(stateful(model), checkpoint_id=tmp_path)

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+import shardwright as sw
 from support.layouts import on_every_layout
 from support.tables import ADAGRAD, ADAM, EVERY_KIND, OPTIMIZERS, SGD, Table, altered
 from support.twins import Twins, assert_equal, linear_loss, snapshot
@@ -99,12 +100,13 @@ def test_a_feature_that_feeds_two_sequence_tables(layout):
 @pytest.mark.parametrize("seed", [1, 3, 5])
 def test_cuda_tiles_that_span_many_blocks(seed):
     tables = (*EVERY_KIND, Table("long", 200, 4, ADAGRAD))
-    with mock.patch("shardwright._sharded.torch_store.BLOCK_BYTES", 128):
+    with mock.patch("shardwright._sharded.torch_strip.BLOCK_BYTES", 128):
         twins = Twins("mixed_devices", tables)
         assert len(twins.model.local_tiles("long")) > 3
-        for layout in (seed, "row_wise", "mixed_devices", "data_parallel", 2):
+        for layout in (seed, "row_wise", "mixed_devices", "data_parallel"):
             twins.step()
             twins.step()
             twins.reshard(layout, slices=3)
         # Back on the CPU, where a tile is one piece.
+        twins.reshard({table.name: sw.row_wise(devices="cpu") for table in tables})
         twins.train()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import shardwright as sw
+from support.models import DEFAULT_DEVICE
 from support.world import rank, ranks_per_host, world_size
 
 RECIPES = (
@@ -28,7 +29,7 @@ def plan_for(tables, layout):
         return {table.name: _named(layout, table, index) for index, table in enumerate(tables)}
     if isinstance(layout, int):
         rng = random.Random(layout)
-        devices = ("cpu", "ssd", "cuda") if layout % 2 else ("cpu",)
+        devices = ("cpu", "ssd", "cuda") if layout % 2 else (DEFAULT_DEVICE,)
         return {table.name: _random(table, rng, devices) for table in tables}
     return layout
 
@@ -43,12 +44,12 @@ def _named(name, table, index):
         "data_parallel": sw.data_parallel,
         "table_row_wise": lambda: sw.table_row_wise((-1 - index) % hosts),
         "grid_shard": lambda: sw.grid_shard(list(range(hosts))),
-        "mixed": lambda: _mixed(table, "cpu", "cpu"),
-        "mixed_devices": lambda: _mixed(table, "cuda", "ssd"),
+        "mixed": lambda: _mixed(table, *[DEFAULT_DEVICE] * 3),
+        "mixed_devices": lambda: _mixed(table, "cuda", "cpu", "ssd"),
     }[name]()
 
 
-def _mixed(table, fast, slow):
+def _mixed(table, fast, medium, slow):
     """A replicated band, a band with two of its three tiles on one rank, and a plain band."""
     last, every_column = world_size() - 1, range(table.width)
     hot, warm, cold = _thirds(table.rows)
@@ -60,7 +61,7 @@ def _mixed(table, fast, slow):
                 warm,
                 [
                     sw.Tile(left, last, fast),
-                    sw.Tile(middle, 0, "cpu"),
+                    sw.Tile(middle, 0, medium),
                     sw.Tile(right, last, slow),
                 ],
             ),

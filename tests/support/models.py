@@ -4,12 +4,20 @@ import os
 import tempfile
 from unittest import mock
 
+import pytest
 import torch
 
 import shardwright as sw
+from shardwright._model.options import Options
 from support.batches import keyed
 from support.reference import PlainCollection
 from support.world import ranks_per_host
+
+# Where tiles that name no device go. `make test-cuda-store` sets it.
+DEFAULT_DEVICE = os.environ.get("SHARDWRIGHT_TEST_DEVICE", "cpu")
+about_the_cpu_store = pytest.mark.skipif(
+    DEFAULT_DEVICE != "cpu", reason="tests the host memory of the cpu store"
+)
 
 
 class Net(torch.nn.Module):
@@ -114,5 +122,8 @@ def shard(module, plan=None, **options):
     """Shards where "cuda" tiles can do without a GPU, and on the hosts of `ranks_per_host`."""
     options.setdefault("ssd_dir", tempfile.gettempdir())
     variables = {"LOCAL_WORLD_SIZE": str(ranks_per_host()), "SHARDWRIGHT_EMULATE_CUDA": "1"}
-    with mock.patch.dict(os.environ, variables):
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(Options, "tile_device", return_value=DEFAULT_DEVICE),
+    ):
         return sw.DistributedModelParallel(module, plan=plan, **options)

@@ -37,19 +37,29 @@ fn bags(bags: Bags<'_>) -> BagsArgument {
     (copy(bags.ids), bags.ends.map(copy), bags.weights.map(copy))
 }
 
-/// The arguments that `reduce` and `update` share.
-fn gradient(update: &Update<'_>) -> (Memory, BagsArgument, Memory, String) {
+/// What `reduce` and `update` share.
+fn gradient(update: &Update<'_>) -> (StripArgument, usize, Memory, BagsArgument, Memory, String) {
     let Update { gradient, rule, .. } = update;
-    let (count, sums) = (gradient.terms().len(), gradient.sums());
-    let terms = gradient.terms().flat_map(|(row, _)| row.iter().copied());
+    let (sums, columns) = (gradient.sums(), gradient.columns());
+    let mut terms = Buffer::new(gradient.terms().len() * columns);
+    for (into, (row, _)) in terms.chunks_exact_mut(columns).zip(gradient.terms()) {
+        into.copy_from_slice(row);
+    }
     let scales: Vec<_> = gradient.terms().map(|(_, scale)| scale).collect();
-    let weights: Vec<_> = sums.ids.iter().map(|&term| scales[term as usize]).collect();
+    let weights: Option<Vec<_>> = (scales.iter().any(|&scale| scale != 1.0))
+        .then(|| sums.ids.iter().map(|&term| scales[term as usize]).collect());
     (
+        strip(&update.strip),
+        update.base,
         copy(gradient.ids()),
-        bags(Bags { weights: Some(&weights), ..sums }),
-        Buffer::collect(count * gradient.columns(), terms).into(),
+        bags(Bags { weights: weights.as_deref(), ..sums }),
+        terms.into(),
         serde_json::json!(rule).to_string(),
     )
+}
+
+fn has_rows(update: &Update<'_>) -> bool {
+    !update.gradient.ids().is_empty()
 }
 
 impl PythonStore {
@@ -70,6 +80,13 @@ fn values<T: Pod>(array: &Option<Array>) -> &[T] {
     array.as_ref().map_or(&[], Array::values)
 }
 
+/// Returns the rest of `values`.
+fn fill_from<'a>(into: &mut [f32], values: &'a [f32]) -> &'a [f32] {
+    let (taken, rest) = values.split_at(into.len());
+    into.copy_from_slice(taken);
+    rest
+}
+
 impl Store for PythonStore {
     fn hold(&mut self, table: usize, holdings: &[Holding]) -> Result<()> {
         let holdings: Vec<(_, Vec<_>)> = (holdings.iter())
@@ -77,41 +94,47 @@ impl Store for PythonStore {
                 (interval(&holding.columns), holding.rows.iter().map(interval).collect())
             })
             .collect();
-        let spec = &self.tables[table];
-        let arrays = serde_json::json!(spec.arrays()).to_string();
-        self.call("hold", (table, spec.rows, arrays, holdings)).map(drop)
+        let arrays = serde_json::json!(self.tables[table].arrays()).to_string();
+        self.call("hold", (table, arrays, holdings)).map(drop).map_err(|error| {
+            Error::Call(format!("for table {:?}, {error}", self.tables[table].name))
+        })
     }
 
     fn lookup(&self, lookups: &mut [Lookup<'_>]) -> Result<()> {
+        let busy = lookups.iter().filter(|lookup| !lookup.bags.ids.is_empty());
+        let asks: Vec<_> = busy.map(|l| (strip(&l.strip), l.base, bags(l.bags))).collect();
+        let answer = if asks.is_empty() { None } else { self.call("lookup", (asks,))? };
+        let mut sums = values::<f32>(&answer);
         for lookup in lookups {
-            let sums =
-                self.call("lookup", (strip(&lookup.strip), lookup.base, bags(lookup.bags)))?;
-            let sums = Matrix::new(values(&sums), lookup.bags.count(), lookup.strip.columns.len());
-            for bag in 0..sums.rows() {
+            for bag in 0..lookup.bags.count() {
                 let row = lookup.targets.map_or(bag, |targets| targets[bag] as usize);
-                lookup.output.row_mut(row).copy_from_slice(sums.row(bag));
+                match lookup.output.row_mut(row) {
+                    row if lookup.bags.ids.is_empty() => row.fill(0.0),
+                    row => sums = fill_from(row, sums),
+                }
             }
         }
         Ok(())
     }
 
     fn reduce(&self, updates: &mut [Update<'_>]) -> Result<()> {
-        for update in updates.iter_mut().filter(|update| update.norms.is_some()) {
-            let norms =
-                self.call("reduce", (strip(&update.strip), update.base, gradient(update)))?;
-            update.norms.as_deref_mut().unwrap_or_default().copy_from_slice(values(&norms));
+        let busy = updates.iter().filter(|update| update.norms.is_some() && has_rows(update));
+        let asks: Vec<_> = busy.map(gradient).collect();
+        let answer = if asks.is_empty() { None } else { self.call("reduce", (asks,))? };
+        let mut norms = values::<f32>(&answer);
+        for into in updates.iter_mut().filter_map(|update| update.norms.as_deref_mut()) {
+            norms = fill_from(into, norms);
         }
         Ok(())
     }
 
     fn update(&mut self, updates: &[Update<'_>]) -> Result<()> {
-        updates.iter().try_for_each(|update| {
+        updates.iter().filter(|update| has_rows(update)).try_for_each(|update| {
             let rounds = self.tables[update.strip.table].element_type == ElementType::Float16;
             let count = update.gradient.ids().len() * update.gradient.columns();
             let bits = rounds.then(|| Memory::from(Buffer::collect(count, update.rounding_bits())));
             let norms = update.norms.as_deref().map(copy);
-            let arguments = (strip(&update.strip), update.base, gradient(update), norms, bits);
-            self.call("update", arguments).map(drop)
+            self.call("update", (gradient(update), norms, bits)).map(drop)
         })
     }
 

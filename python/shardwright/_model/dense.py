@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwright._errors import PlanError
+from shardwright._sharded.wire import group_for
 
 _UNSET_BYTE = 0xA5
 
@@ -84,7 +85,8 @@ def _reset(path: str, module: nn.Module, given: set[int]) -> None:
 def dense_digest(root: nn.Module) -> int:
     """For ranks to compare before they broadcast: Gloo aborts the process if sizes differ."""
     forms = [
-        (tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in _tensors(root).values()
+        (tensor.shape, tensor.dtype, tensor.requires_grad, tensor.device.type)
+        for tensor in _tensors(root).values()
     ]
     return zlib.crc32(repr(forms).encode())
 
@@ -97,7 +99,8 @@ def replicate(
     for tensor in (*root.buffers(), *(() if trains else root.parameters())):
         values = tensor.detach().contiguous()
         # As bytes, since Gloo lacks some types.
-        dist.broadcast(_bytes(values), dist.get_global_rank(group, 0), group)
+        carrier = group_for(group, values.device)
+        dist.broadcast(_bytes(values), dist.get_global_rank(group, 0), carrier)
         tensor.detach().copy_(values)
     if not trains:
         return None
@@ -105,4 +108,5 @@ def replicate(
     known = inspect.signature(DistributedDataParallel).parameters
     if options.keys().isdisjoint(names):
         options = {**options, next(name for name in names if name in known): False}
-    return DistributedDataParallel(root, process_group=group, **options)
+    carrier = group_for(group, next(root.parameters()).device)
+    return DistributedDataParallel(root, process_group=carrier, **options)

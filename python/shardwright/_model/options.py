@@ -8,6 +8,7 @@ import torch
 
 from shardwright._errors import ConfigError
 from shardwright._sharded.sharders import ModuleSharder
+from shardwright._sharded.torch_store import pinned_down
 
 
 @dataclass
@@ -28,8 +29,9 @@ class Options:
             raise ConfigError(f"wire_dtype={self.wire_dtype!r} must be float32 or bfloat16.")
         if not isinstance(self.ssd_dir, str | os.PathLike | None) or self.ssd_dir == "":
             raise ConfigError(f"ssd_dir={self.ssd_dir!r} must be the path of a folder.")
-        kind = self.torch_device().type
-        if kind != "cpu" and not (kind == "cuda" and torch.cuda.is_available()):
+        device = torch.device("cpu" if self.device is None else self.device)
+        has_gpu = device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
+        if device.type != "cpu" and not has_gpu:
             raise ConfigError(f'the device is "{self.device}", which this rank does not have.')
         for sharder in self.sharders:
             if not isinstance(sharder, ModuleSharder) or not hasattr(sharder, "module_type"):
@@ -40,4 +42,8 @@ class Options:
         return None if self.ssd_dir is None else os.path.abspath(os.fsdecode(self.ssd_dir))
 
     def torch_device(self) -> torch.device:
-        return torch.device("cpu" if self.device is None else self.device)
+        return pinned_down(torch.device("cpu" if self.device is None else self.device))
+
+    def tile_device(self) -> str:
+        """For tiles that name none."""
+        return self.torch_device().type

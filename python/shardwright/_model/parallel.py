@@ -117,7 +117,8 @@ class DistributedModelParallel(nn.Module):
             if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
                 raise PlanError(
                     f"the dense parameters or buffers of rank {odd[0]} differ from rank 0's in "
-                    "number, shape, type or requires_grad. Build the same model on every rank."
+                    "number, shape, type, device or requires_grad. Build the same model on every "
+                    "rank."
                 )
             vars(self)["_ddp"] = replicate(self._root, self._world.group, self._ddp_kwargs)
             self._ddp_may_block, self._steps_before_ddp = self._ddp is not None, self._engine.steps

@@ -100,7 +100,7 @@ def _prepare(
         "tables": [table.spec for table in survey.declarations.tables],
         "collections": survey.declarations.collection_specs,
         "recipes": survey.declarations.recipes({} if options.plan is None else options.plan),
-        "device": device.type,
+        "device": options.tile_device(),
         "ssd_dir": options.ssd_path(),
         "on_bad_id": options.on_bad_id,
         "bfloat16_wire": options.wire_dtype == torch.bfloat16,

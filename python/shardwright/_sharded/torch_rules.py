@@ -34,5 +34,5 @@ def round_stochastically(values: torch.Tensor, random_bits: torch.Tensor) -> tor
     """One of the two fp16 values around each value, the nearer more often."""
     exponent = ((values.view(torch.int32) >> 23) & 0xFF).clamp(127 - 14, 127 + 15)
     spacing = ((exponent - 10) << 23).view(torch.float32)
-    dither = ((random_bits >> 20) * 2 - 4095).float() / 8192
+    dither = (((random_bits >> 20) & 0xFFF) * 2 - 4095).float() / 8192
     return (values / spacing + dither).round() * spacing

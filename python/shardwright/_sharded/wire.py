@@ -17,22 +17,38 @@ from shardwright._core import Memory
 _TAG = 0
 
 
+def gloo_twin(parent: dist.ProcessGroup, timeout: timedelta | None = None) -> dist.ProcessGroup:
+    """Collective. A new group of the same ranks in the same order, which takes CPU tensors."""
+    with _new_threads_do_not_preempt():
+        group = dist.new_group(
+            dist.get_process_group_ranks(parent),
+            timeout=timeout or _timeout_of(parent),
+            backend="gloo",
+            # Ranks outside a subgroup do not construct this model.
+            use_local_synchronization=parent is not dist.group.WORLD,
+            sort_ranks=False,
+        )
+    return cast(dist.ProcessGroup, group)
+
+
+def group_for(parent: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """Collective. The user's group if it serves that device, which NCCL does not for the CPU."""
+    if device.type in {served.type for served in parent._device_types}:
+        return parent
+    if parent not in _twins:
+        _twins[parent] = gloo_twin(parent)
+    return _twins[parent]
+
+
 class _Channel:
     """A Gloo group of our own, so that our messages never meet DDP's or the user's.
 
+    It is Gloo whatever the user's is, since the engine's buffers are in host memory.
     All models on one process group share it, since a group costs threads and sockets for ever.
     """
 
     def __init__(self, parent: dist.ProcessGroup, timeout: timedelta) -> None:
-        with _new_threads_do_not_preempt():
-            group = dist.new_group(
-                dist.get_process_group_ranks(parent),
-                timeout=timeout,
-                backend="gloo",
-                # Ranks outside a subgroup do not construct this model.
-                use_local_synchronization=parent is not dist.group.WORLD,
-            )
-        self.group = cast(dist.ProcessGroup, group)
+        self.group = gloo_twin(parent, timeout)
         # Each work, here with its peer, keeps its tensor alive. After a failure they stay for
         # good, as Gloo may yet write to them.
         self.unfinished: deque[list[tuple[int, dist.Work]]] = deque()
@@ -41,6 +57,7 @@ class _Channel:
 
 
 _channels: WeakKeyDictionary[dist.ProcessGroup, _Channel] = WeakKeyDictionary()
+_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 _broken_channels: list[_Channel] = []
 
 
