@@ -26,6 +26,10 @@ where
     }
 }
 
+pub fn borrowed<T>(argument: &Result<T>) -> Result<&T> {
+    argument.as_ref().map_err(Clone::clone)
+}
+
 #[derive(FromPyObject)]
 pub struct BatchArgument(
     Vec<String>,

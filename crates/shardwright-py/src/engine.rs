@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use pyo3::prelude::*;
 use serde_json::json;
 use shardwright::internal::{
-    self as core, Device, Error, Mode, Observer, Pace, Piece, Progress, Recorded, Rect, Result,
-    Store, Table,
+    self as core, Device, Error, LoadRequest, Mode, Observer, Pace, Piece, Progress, Recorded,
+    Rect, Result, Store, Table,
 };
 
-use crate::arguments::{BatchArgument, Interval, given, hyperparameters, interval};
+use crate::arguments::{BatchArgument, Interval, borrowed, given, hyperparameters, interval};
+use crate::checkpoint::{CheckedLoad, Checkpoint, SaveArgument, Snapshot};
 use crate::errors::{ShardwrightError, to_python};
 use crate::memory::{Array, Memory};
 use crate::store::PythonStore;
@@ -188,7 +189,7 @@ impl Engine {
         let batch = given::<BatchArgument>(batch, Error::Batch);
         let prefetched = prefetched.and_then(|request| request.0.lock().ok()?.take());
         self.with(py, |engine| {
-            let raw = batch.as_ref().map(BatchArgument::raw).map_err(Clone::clone);
+            let raw = borrowed(&batch).map(BatchArgument::raw);
             let (call, buffers) = engine.forward(mode(how), raw, prefetched)?;
             let shapes = (0..).map(|output| call.shape(output));
             let outputs = buffers.into_iter().map(Memory::from).zip(shapes).collect();
@@ -204,7 +205,7 @@ impl Engine {
     ) -> PyResult<Option<Request>> {
         let batch = given::<BatchArgument>(batch, Error::Batch);
         self.with(py, |engine| {
-            let raw = batch.as_ref().map(BatchArgument::raw).map_err(Clone::clone);
+            let raw = borrowed(&batch).map(BatchArgument::raw);
             Ok(engine.prefetch(mode(how), raw)?.map(|request| Request(Mutex::new(Some(request)))))
         })
     }
@@ -218,7 +219,7 @@ impl Engine {
         let recorded = given::<Vec<(Py<Call>, Vec<Option<Array>>)>>(recorded, Error::Call);
         let settings = hyperparameters(groups);
         self.with(py, |engine| {
-            let step = recorded.as_ref().map_err(Clone::clone).and_then(|recorded| {
+            let step = borrowed(&recorded).and_then(|recorded| {
                 let recorded = recorded.iter().map(|(call, gradients)| Recorded {
                     call: &call.get().0,
                     gradients: gradients.iter().map(|g| g.as_ref().map(Array::values)).collect(),
@@ -248,6 +249,48 @@ impl Engine {
         self.with(py, |engine| {
             engine.end_move();
             Ok(())
+        })
+    }
+
+    fn save(&self, py: Python<'_>, contents: &Bound<'_, PyAny>) -> PyResult<()> {
+        let contents = given::<SaveArgument>(contents, Error::Checkpoint);
+        self.with(py, |engine| engine.save(borrowed(&contents).and_then(SaveArgument::request)))
+    }
+
+    fn snapshot(
+        &self,
+        py: Python<'_>,
+        contents: &Bound<'_, PyAny>,
+        wire: Py<PyAny>,
+    ) -> PyResult<Snapshot> {
+        let contents = given::<SaveArgument>(contents, Error::Checkpoint);
+        let interruption = Interruption::default();
+        let wire = Box::new(PythonWire { object: wire, interruption: interruption.clone() });
+        let snapshot = self.with(py, |engine| {
+            engine.snapshot(borrowed(&contents).and_then(SaveArgument::request), wire)
+        })?;
+        Ok(Snapshot(Mutex::new(Some(snapshot)), interruption))
+    }
+
+    fn check_load(&self, py: Python<'_>, request: &Bound<'_, PyAny>) -> PyResult<CheckedLoad> {
+        let request = given::<(Py<Checkpoint>, Vec<String>, bool)>(request, Error::Checkpoint);
+        self.with(py, |engine| {
+            let matching =
+                engine.check_load(borrowed(&request).map(|(checkpoint, keys, strict)| {
+                    LoadRequest {
+                        checkpoint: &checkpoint.get().0,
+                        keys: keys.clone(),
+                        strict: *strict,
+                    }
+                }))?;
+            Ok(CheckedLoad(request?.0, matching))
+        })
+    }
+
+    fn restore(&self, py: Python<'_>, load: &Bound<'_, PyAny>) -> PyResult<()> {
+        let load = given::<Py<CheckedLoad>>(load, Error::Checkpoint);
+        self.with(py, |engine| {
+            engine.restore(borrowed(&load).map(|load| (&load.get().0.get().0, &load.get().1)))
         })
     }
 

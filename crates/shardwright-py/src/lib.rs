@@ -2,6 +2,7 @@
 //! `python/shardwright/_core.pyi` describes it from the other side.
 
 mod arguments;
+mod checkpoint;
 mod engine;
 mod errors;
 mod memory;
@@ -16,6 +17,8 @@ mod _core {
     use pyo3::prelude::*;
     use shardwright::internal::{PlanFile, VectorPath};
 
+    #[pymodule_export]
+    use crate::checkpoint::{CheckedLoad, Checkpoint, Snapshot};
     #[pymodule_export]
     use crate::engine::{Call, Engine, Request};
     use crate::errors::to_python;

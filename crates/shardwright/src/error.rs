@@ -31,6 +31,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// The same message as another kind of error. A mismatched call stays one.
+    pub(crate) fn recast(self, kind: fn(String) -> Self) -> Self {
+        if matches!(self, Self::Mismatch(_)) { self } else { kind(self.to_string()) }
+    }
+
     /// The same kind of error, with its message rewritten.
     pub(crate) fn reworded(self, reword: impl FnOnce(String) -> String) -> Self {
         match self {

@@ -8,7 +8,10 @@
 
 #[cfg(not(all(unix, target_pointer_width = "64")))]
 compile_error!("Shardwright needs a 64-bit Unix: it reserves addresses for whole tables");
+#[cfg(target_endian = "big")]
+compile_error!("Shardwright needs a little-endian CPU: its files hold tiles as memory does");
 
+mod checkpoint;
 mod digest;
 mod engine;
 mod error;
@@ -31,6 +34,7 @@ mod threads;
 /// What the Python binding and the benchmarks need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::checkpoint::{Checkpoint, Object, TensorSpec, Usage};
     pub use crate::engine::*;
     pub use crate::error::{Error, Result};
     pub use crate::kernel::{Bags, Gradient, Part, Rule, VectorPath};

@@ -12,3 +12,9 @@ pub const MAX_BATCH_IDS: usize = 1 << 31;
 
 /// Rows that one route spans, so that an id counted from the route's base is 32-bit.
 pub const ROUTE_ROWS: usize = 1 << 32;
+
+/// Bytes in a checkpoint's manifest, which is read whole: about four million tiles.
+pub const MAX_MANIFEST_BYTES: usize = 256 << 20;
+
+/// Bytes in the header of a safetensors file. It is that format's own limit.
+pub const MAX_HEADER_BYTES: usize = 100_000_000;

@@ -11,6 +11,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+pub use draft::{DraftBand, validate};
 pub use plan_file::PlanFile;
 pub use recipe::{Cut, Recipe, World};
 pub use rect::{Rect, intersections};

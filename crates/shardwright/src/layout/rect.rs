@@ -29,7 +29,7 @@ impl Rect {
         steps(self.rows.clone(), rows).map(|rows| Self { rows, columns: self.columns.clone() })
     }
 
-    fn intersection(&self, other: &Self) -> Option<Self> {
+    pub(crate) fn intersection(&self, other: &Self) -> Option<Self> {
         let common = |a: &Range<usize>, b: &Range<usize>| {
             Some(a.start.max(b.start)..a.end.min(b.end)).filter(|range| !range.is_empty())
         };

@@ -6,6 +6,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use crate::ranges::steps;
+use crate::layout::Rect;
 
 pub struct Matrix<'a, T> {
     start: *mut T,
@@ -66,6 +67,12 @@ impl<'a, T: Pod> Matrix<'a, T> {
         self.window(0..self.rows, columns)
     }
 
+    /// A rectangle, counted in cells of which a row has `per_row`.
+    pub fn cells(self, rect: &Rect, per_row: usize) -> Self {
+        let unit = self.columns / per_row;
+        self.window(rect.rows.clone(), rect.columns.start * unit..rect.columns.end * unit)
+    }
+
     fn is_contiguous(&self) -> bool {
         self.stride == self.columns
     }
@@ -121,6 +128,10 @@ impl<'a, T: Pod> MatrixMut<'a, T> {
 
     pub fn with_columns(self, columns: Range<usize>) -> Self {
         Self(self.0.with_columns(columns))
+    }
+
+    pub fn cells(self, rect: &Rect, per_row: usize) -> Self {
+        Self(self.0.cells(rect, per_row))
     }
 
     /// Cuts it into pieces of at most `rows` rows, each with the rows that it has.

@@ -4,6 +4,9 @@
 mod optimizer;
 pub mod random;
 
+use std::fmt;
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 pub use optimizer::{Hyperparameters, Optimizer};
@@ -27,6 +30,12 @@ impl ElementType {
     }
 }
 
+impl fmt::Display for ElementType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
 /// What an array has one value for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -45,6 +54,14 @@ pub struct Array {
 }
 
 impl Array {
+    /// An array is a matrix of cells. These are its columns of cells for some of the table's.
+    pub fn cells(&self, columns: &Range<usize>) -> Range<usize> {
+        match self.extent {
+            Extent::Element => columns.clone(),
+            Extent::Row => 0..1,
+        }
+    }
+
     /// The bytes of one row, in a tile of the given width.
     pub fn row_bytes(&self, width: usize) -> usize {
         let values = match self.extent {

@@ -1,5 +1,7 @@
 //! The fused optimizers: what state each keeps, and which settings it takes.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::Extent;
@@ -13,6 +15,12 @@ pub enum Optimizer {
     #[serde(rename = "rowwise_adagrad")]
     RowWiseAdagrad,
     Adam,
+}
+
+impl fmt::Display for Optimizer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
 }
 
 impl Optimizer {
