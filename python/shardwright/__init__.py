@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 # Names load on first use, so that the command line starts without importing PyTorch.
 _NAMES_BY_MODULE = {
+    "_checkpoint.loading": ["load"],
+    "_checkpoint.saving": ["save"],
     "_errors": ["BatchError", "CheckpointError", "PlanError", "ReshardError", "ShardwrightError"],
     "_layout": [
         "REPLICATED",
@@ -42,6 +44,8 @@ _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() fo
 __all__ = sorted(_MODULE_BY_NAME)
 
 if TYPE_CHECKING:
+    from shardwright._checkpoint.loading import load as load
+    from shardwright._checkpoint.saving import save as save
     from shardwright._errors import BatchError as BatchError
     from shardwright._errors import CheckpointError as CheckpointError
     from shardwright._errors import PlanError as PlanError

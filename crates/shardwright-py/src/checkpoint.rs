@@ -1,7 +1,7 @@
 //! Checkpoints as Python classes.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
@@ -20,6 +20,11 @@ impl Checkpoint {
     #[new]
     fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
         py.detach(|| core::Checkpoint::open(&path)).map(Self).map_err(to_python)
+    }
+
+    #[getter]
+    fn path(&self) -> &Path {
+        self.0.path()
     }
 
     fn describe(&self) -> String {

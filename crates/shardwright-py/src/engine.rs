@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 use serde_json::json;
 use shardwright::internal::{
     self as core, Device, Error, LoadRequest, Mode, Observer, Pace, Piece, Progress, Recorded,
@@ -152,9 +153,19 @@ impl Engine {
         })
     }
 
-    fn agree(&self, py: Python<'_>, name: &str, number: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
+    #[pyo3(signature = (name, number, kind=None))]
+    fn agree(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        number: &Bound<'_, PyAny>,
+        kind: Option<Bound<'_, PyType>>,
+    ) -> PyResult<Vec<u64>> {
         let number = given(number, Error::Call);
-        self.with(py, |engine| engine.agree(name, number))
+        match (self.with(py, |engine| Ok(engine.agree(name, number)))?, kind) {
+            (Err(Error::Call(message)), Some(kind)) => Err(PyErr::from_type(kind, message)),
+            (outcome, _) => outcome.map_err(to_python),
+        }
     }
 
     fn describe(&self, py: Python<'_>) -> PyResult<String> {

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwright._errors import PlanError, attempt
+from shardwright._errors import PlanError, ShardwrightError, attempt
 from shardwright._layout import ShardingPlan
 from shardwright._model import trees
 from shardwright._model.dense import dense_digest, replicate
@@ -263,3 +263,16 @@ class DistributedModelParallel(nn.Module):
         set_tables_trainable(self._root, requires_grad)
         self._root.requires_grad_(requires_grad)
         return self
+
+
+def sharded_model(
+    model: object, caller: str, error: type[ShardwrightError]
+) -> DistributedModelParallel:
+    """The argument of a function that needs a sharded model, from within `torch.compile` too."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, DistributedModelParallel):
+        raise error(
+            f"{caller} takes a DistributedModelParallel, not a {type(model).__name__}. With no "
+            "process group, one runs as a single rank."
+        )
+    return model

@@ -32,5 +32,11 @@ class World:
             self.problem = f"timeout={timeout!r} must be a positive number of seconds."
             seconds = None
         # Gloo counts whole milliseconds, and takes 0 to mean no time-out of ours.
-        limit = None if seconds is None else timedelta(seconds=min(max(seconds, 0.001), 1e9))
-        self.wire = Wire(group, limit) if group is not None and self.size > 1 else None
+        self._timeout = None if seconds is None else timedelta(seconds=min(max(seconds, 1e-3), 1e9))
+        self.wire = self.open_wire("the engine")
+
+    def open_wire(self, purpose: str) -> Wire | None:
+        """Collective. One rank needs none."""
+        if self.group is None or self.size == 1:
+            return None
+        return Wire(self.group, self._timeout, purpose)

@@ -56,19 +56,23 @@ class _Channel:
         self.broken = False
 
 
-_channels: WeakKeyDictionary[dist.ProcessGroup, _Channel] = WeakKeyDictionary()
 _twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+_channels: WeakKeyDictionary[dist.ProcessGroup, dict[str, _Channel]] = WeakKeyDictionary()
 _broken_channels: list[_Channel] = []
 
 
 class Wire:
-    """The transport that the Rust engine calls. Peers are ranks within the group."""
+    """The transport that the Rust engine calls. Peers are ranks within the group.
 
-    def __init__(self, parent: dist.ProcessGroup, timeout: timedelta | None) -> None:
+    Wires of different `purpose` may be used at once, by different threads.
+    """
+
+    def __init__(self, parent: dist.ProcessGroup, timeout: timedelta | None, purpose: str) -> None:
         self._timeout = timeout or _timeout_of(parent)
-        if parent not in _channels or _channels[parent].broken:
-            _channels[parent] = _Channel(parent, max(self._timeout, _timeout_of(parent)))
-        self._channel = _channels[parent]
+        channels = _channels.setdefault(parent, {})
+        if purpose not in channels or channels[purpose].broken:
+            channels[purpose] = _Channel(parent, max(self._timeout, _timeout_of(parent)))
+        self._channel = channels[purpose]
 
     def post(self, sends: list[tuple[int, Memory]], receives: list[tuple[int, Memory]]) -> int:
         channel = self._usable_channel()

@@ -10,7 +10,7 @@ mod open;
 mod reader;
 mod seal;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 mod writer;
 
 use std::fmt::Display;

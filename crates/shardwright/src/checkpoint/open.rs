@@ -19,7 +19,6 @@ pub const MANIFEST_FILE: &str = "manifest.json";
 pub const EXPORT_FILE: &str = "model.safetensors";
 
 pub struct Checkpoint {
-    /// The file that has the manifest.
     pub(crate) path: PathBuf,
     pub(crate) manifest: Manifest,
     pub(crate) layouts: Vec<Layout>,
@@ -77,6 +76,11 @@ impl Checkpoint {
         manifest.files =
             vec![FileEntry { path: name, bytes: file.bytes, checksum: file.checksum.clone() }];
         Ok(Self { path, manifest, layouts, files: vec![OnceLock::from(Ok(file))] })
+    }
+
+    /// The file that has the manifest.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub(crate) fn file(&self, index: usize) -> Result<&TensorFile> {

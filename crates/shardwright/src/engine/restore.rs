@@ -63,15 +63,14 @@ impl Engine {
     /// Collective. Loads what [`check_load`](Self::check_load) has checked.
     pub fn restore(&mut self, checked: Result<(&Checkpoint, &Matching)>) -> Result<()> {
         let operation = self.operation("filling the tables in a load", Error::Checkpoint);
-        let outcome = self.peers.agree(&operation, checked).and_then(|(checkpoint, matching)| {
-            for (step, source) in self.steps.iter_mut().zip(&matching.sources) {
-                if let Some(source) = source.as_ref().filter(|source| source.with_state) {
-                    *step = checkpoint.manifest.tables[source.table].step;
-                }
+        let (checkpoint, matching) = self.peers.agree(&operation, checked)?;
+        for (step, source) in self.steps.iter_mut().zip(&matching.sources) {
+            if let Some(source) = source.as_ref().filter(|source| source.with_state) {
+                *step = checkpoint.manifest.tables[source.table].step;
             }
-            let read = self.read_tiles(checkpoint, matching, true);
-            self.peers.agree(&operation, read)
-        });
+        }
+        let read = self.read_tiles(checkpoint, matching, true);
+        let outcome = self.peers.agree(&operation, read);
         let partly = |cause| format!("{cause} The model is partly loaded: load it again.");
         outcome.map_err(|error| error.recast(Error::Checkpoint).reworded(partly))
     }
