@@ -1,9 +1,20 @@
 """Every row. To add some, write a module whose `experiments()` yields them, and list it here."""
 
+from importlib import import_module
+
 from benchmarks.experiment import Experiment
-from benchmarks.rows import devices, gradual, memory, move_memory, reshard, scaling, speed
+
+MODULES = (
+    "speed",
+    "scaling",
+    "memory",
+    "reshard",
+    "move_memory",
+    "gradual",
+    "checkpoints",
+    "devices",
+)
 
 
 def experiments() -> list[Experiment]:
-    modules = (speed, scaling, memory, reshard, move_memory, gradual, devices)
-    return [each for module in modules for each in module.experiments()]
+    return [each for name in MODULES for each in import_module(f"{__name__}.{name}").experiments()]

@@ -36,7 +36,8 @@ def load(
     checked = engine.core.check_load(opened if isinstance(opened, str) else (opened, keys, strict))
 
     rest = _Rest(model, cast(_core.Checkpoint, opened), strict, json.loads(checked.describe()))
-    engine.core.restore(attempt(lambda: rest.read(optimizer)) or checked)
+    problem = attempt(lambda: rest.read(optimizer))
+    engine.core.restore(problem or checked)
     if problem := attempt(rest.apply):  # In a hook or an optimizer of the user's.
         problem += " The model is partly loaded."
     engine.core.agree("the end of a load", problem or 0, CheckpointError)
@@ -68,7 +69,7 @@ class _Rest:
             saved = read_object(checkpoint, "optimizer")
             self._optimizer_state = fit_optimizer(module, self._optimizer, saved, self._tolerate)
         settings = read_object(checkpoint, "settings")
-        self._settings = [
+        self._settings: list[dict[str, Any]] = [
             settings[source["table"]] if source and source["with_state"] else {}
             for source in self._sources
         ]

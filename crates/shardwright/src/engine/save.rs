@@ -80,7 +80,7 @@ impl Engine {
         let tell = |_: &(), _| Announcement { token: total as u64, ..Announcement::default() };
         let ((), sizes) = self.peers.announce(&operation, Ok(()), tell)?;
         let need = |ranks: &[usize]| ranks.iter().map(|&rank| sizes[rank].token as usize).sum();
-        let room = self.headroom.check("a snapshot (wait=True needs none)", need);
+        let room = self.headroom.check(Device::Cpu, "a snapshot (wait=True needs none)", need);
         // Before any rank takes its share, which the others would count twice.
         self.peers.agree(&operation, room).map_err(|error| error.recast(Error::Checkpoint))?;
 

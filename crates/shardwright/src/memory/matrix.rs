@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use crate::ranges::steps;
 use crate::layout::Rect;
+use crate::ranges::steps;
 
 pub struct Matrix<'a, T> {
     start: *mut T,
