@@ -13,6 +13,7 @@ MODULES = (
     "gradual",
     "checkpoints",
     "devices",
+    "files",
 )
 
 

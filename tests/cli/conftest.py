@@ -1,7 +1,35 @@
+import signal
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import shardwright as sw
+from cli.running import train
+from shardwright._cli import main
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command that starts no workers in this process: its exit code, output and log."""
+
+    def run(*arguments):
+        handler = signal.getsignal(signal.SIGTERM)
+        code = main([str(argument) for argument in arguments])
+        signal.signal(signal.SIGTERM, handler)
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def complaint(command):
+    def run(*arguments):
+        code, out, err = command(*arguments)
+        assert (code, out, err.count("\n")) == (2, "", 1)
+        return err
+
+    return run
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +60,12 @@ def plan_file(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def saved_run(clicks, tmp_path_factory):
+    """A run on 2 workers, whose last batch in each epoch is a single row."""
+    model = tmp_path_factory.mktemp("saved") / "model"
+    flags = [str(clicks), "--label=clicked", "--batch-size=45", "--epochs=3"]
+    result, _ = train(*flags, f"--out={model}", "--reshard=9:row_wise")
+    return SimpleNamespace(model=model, flags=flags, result=result)

@@ -1,35 +1,18 @@
 """`shardwright train` and `shardwright demo`, end to end."""
 
 import json
-import os
+import re
 import socket
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
+from cli.running import DATA, needs_data, shardwright, train
 from shardwright._cli.demo import compare
 from shardwright._cli.failure import RunError
 from shardwright._cli.job import Result
-
-DATA = Path(__file__).parents[3] / "shared" / "data"
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the sample data is not in ../shared")
-
-
-def shardwright(*arguments, launcher=(), code=0):
-    command = [sys.executable, *launcher, "-m", "shardwright", *map(str, arguments)]
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback} if launcher else None
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
-    assert done.returncode == code, done.stderr
-    return done
-
-
-def train(*arguments, **options):
-    done = shardwright("train", *arguments, "--json", **options)
-    return json.loads(done.stdout), done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +56,14 @@ def test_a_plan_with_a_gap_is_refused_before_training(small_run, plan_file):
     assert "gap" in line
 
 
+def test_spawned_workers_read_the_rows_too(small_run, alone):
+    """Off Linux, workers are not forked."""
+    script = "from shardwright._cli import launch, main; launch._START_METHOD = 'spawn'; main()"
+    command = [sys.executable, "-c", script, "train", *small_run, "--workers=1", "--json"]
+    done = subprocess.run(command, capture_output=True, timeout=240, check=True)
+    assert json.loads(done.stdout)["loss"] == pytest.approx(alone["loss"], abs=1e-6)
+
+
 def test_under_torchrun(small_run, alone):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -94,6 +85,7 @@ def test_movietweetings():
     resharded, _ = train(csv, *flags, "--workers=2", *reshards)
     steady, _ = train(parquet, *flags, "--workers=1")
     assert resharded["auc"] >= 0.76
+    assert steady["loss"] == pytest.approx(0.57473607, abs=1e-5)
     assert resharded["loss"] == pytest.approx(steady["loss"], abs=1e-3)
     assert [(r["step"], r["bytes_moved"] > 0) for r in resharded["reshards"]] == [
         (20, True),
@@ -107,6 +99,14 @@ def test_a_rare_label_that_is_absent_from_the_held_out_rows():
     assert result["auc"] is None
     assert result["loss"] < 0.02
     assert "all held-out rows have the same label" in log
+
+
+@needs_data
+def test_a_file_with_no_header_and_a_rule_for_its_label():
+    result, log = train(DATA / "as-saved" / "movietweetings_ratings.dat", "--label=3>=8")
+    assert result["rows"] == 10_000
+    assert result["auc"] > 0.6
+    assert re.findall(r"column \d\S*  +(\w+)", log) == ["id", "id", "time", "label"]
 
 
 def test_demo():

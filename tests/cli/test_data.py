@@ -1,72 +1,49 @@
-"""Reading files and deciding about columns, in this process."""
+"""Deciding about columns, in this process."""
 
-import bz2
-import gzip
-import lzma
 import math
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import polars as pl
 import pytest
 
+from shardwright._cli.data import guessing, summaries
 from shardwright._cli.data.columns import IdColumn, NumberColumn, TimeColumn, UnusedColumn
-from shardwright._cli.data.examples import prepare_dataset
-from shardwright._cli.data.guessing import guess_column
-from shardwright._cli.data.reading import read_cells
+from shardwright._cli.data.dataset import ColumnFlags, prepare_dataset
+from shardwright._cli.data.dialect import TextFlags
+from shardwright._cli.data.notation import Notation
+from shardwright._cli.data.reading import read_sheet
+from shardwright._cli.data.sheet import Sheet
 from shardwright._errors import ConfigError
 
-CSV = b"movie,tags,liked\n0444778,a|b,1\n444778,,0\n"
-CELLS = {"movie": ["0444778", "444778"], "tags": ["a|b", None], "liked": ["1", "0"]}
+UNKNOWN = Notation()
 
 
 def text(cells, name="x"):
     return pl.Series(name, [None if cell is None else str(cell) for cell in cells], pl.String)
 
 
+def guess_column(cells):
+    return guessing.guess_column([cells[:2], cells[2:]], UNKNOWN)
+
+
 def bags_of(column, cells):
-    ids, offsets = column.encode(cells)
-    return [[column.vocabulary[row] for row in bag] for bag in np.split(ids, offsets[1:-1])]
+    ids, lengths, _ = column.encode(cells)
+    return [[column.vocabulary[r] for r in bag] for bag in np.split(ids, lengths.cumsum()[:-1])]
 
 
-CSV_FORMS = {
-    "plain": CSV,
-    "gzip": gzip.compress(CSV),
-    "bzip2": bz2.compress(CSV),
-    "xz": lzma.compress(CSV),
-    "windows": b"\xef\xbb\xbf" + CSV.replace(b"\n", b"\r\n"),
-    "old mac": CSV.replace(b"\n", b"\r"),
-    "semicolons": CSV.replace(b",", b";"),
-    "tabs": CSV.replace(b",", b"\t"),
-    "spaces": CSV.replace(b",", b" , "),
-    "blank rows": b"\n" + CSV.replace(b"\n", b"\n\n,,\n"),
-    "quotes": b'"movie","tags","liked"\n"0444778","a|b","1"\n"444778","","0"',
-}
+def all_examples(dataset):
+    return dataset.examples.read(np.arange(len(dataset.examples)))
 
 
-@pytest.mark.parametrize("content", CSV_FORMS.values(), ids=CSV_FORMS)
-def test_csv_forms_give_the_same_cells(tmp_path, content):
-    path = tmp_path / "no [pattern]*"
-    path.write_bytes(content)
-    assert read_cells(path).to_dict(as_series=False) == CELLS
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b"", "empty"),
-        (b"a,b\n1,2,3\n", "more cells"),
-        (b"a,a\n1,2\n", "2 columns are called 'a'"),
-        (b"A title\na,b\n1,2\n", "first line"),
-        (b"a,b\n\xe9,1\n", "UTF-8"),
-        (gzip.compress(CSV)[:-9], "cannot read"),
-        (b"PAR1 and then nothing", "cannot read"),
-    ],
-)
-def test_unreadable_files_are_refused(tmp_path, content, cause):
-    (tmp_path / "file").write_bytes(content)
-    with pytest.raises(ConfigError, match=cause):
-        read_cells(tmp_path / "file")
+def prepare(columns=None, label="liked", chunk_rows=7, **flags):
+    columns = {"user_id": [1, 2] * 10, "liked": [0, 1] * 10} | (columns or {})
+    sheet = Sheet(list(columns))
+    frame = pl.DataFrame([text(cells, name) for name, cells in columns.items()])
+    for at, chunk in enumerate(frame.iter_slices(chunk_rows)):
+        sheet.append(chunk, "clicks.csv", at * chunk_rows)
+    return prepare_dataset(sheet, ColumnFlags(label, **flags), 0.1)
 
 
 def test_parquet_types_give_the_examples_that_csv_gives(tmp_path):
@@ -88,13 +65,13 @@ def test_parquet_types_give_the_examples_that_csv_gives(tmp_path):
     )
     frame.with_columns(pl.col("tags").list.join("|")).write_csv(tmp_path / "csv")
     parquet, csv = (
-        prepare_dataset(read_cells(tmp_path / name), "liked", [], 0.1)
+        prepare_dataset(read_sheet([tmp_path / name], TextFlags()), ColumnFlags("liked"), 0.1)
         for name in ("parquet", "csv")
     )
-    kinds = [column.describe()[0] for column in parquet.columns]
+    kinds = [column.describe()[0] for column in parquet.schema.columns]
     assert kinds == ["id", "id", "list of ids", "number", "time", "unused", "unused"]
-    assert len(parquet.columns[0].vocabulary) == 5
-    np.testing.assert_equal(vars(parquet.examples), vars(csv.examples))
+    assert len(parquet.schema.columns[0].vocabulary) == 5
+    np.testing.assert_equal(vars(all_examples(parquet)), vars(all_examples(csv)))
 
 
 @pytest.mark.parametrize(
@@ -116,6 +93,10 @@ def test_parquet_types_give_the_examples_that_csv_gives(tmp_path):
         ("x", [1362062307, 1362062624], "time"),
         ("x", [1362062307000, 1362062624000], "time"),
         ("x", ["2024-01-31", "2024/02/01 10:00"], "time"),
+        ("day", [45292, 45300], "time"),
+        ("salary", [45292, 45300], "number"),
+        ("x", ["3 kg", "12.5 kg"], "number"),
+        ("x", ["4G", "5G", "4G"], "id"),
         ("x", ["a", "a", "a"], "unused"),
         ("x", [None, "NaN", None], "unused"),
         ("id", [1, 2, 3, 4], "unused"),
@@ -142,7 +123,7 @@ def test_lists_are_split(cells):
 
 def test_numbers_become_ranks_with_a_flag_for_missing_ones():
     column = guess_column(text([10, 20, 40, 1e300]))
-    encoded = column.encode(text([10, 15, 40, "-inf", 1e301, None, "N/A"]))
+    encoded = column.encode(text([10, 15, 40, "-inf", 1e301, None, "#DIV/0!"]), UNKNOWN)
     expected = [[-0.75, 0], [-0.5, 0], [0.25, 0], [-0.75, 0], [0.75, 0], [0, 1], [0, 1]]
     np.testing.assert_allclose(encoded, expected)
 
@@ -151,28 +132,24 @@ def test_a_time_is_the_same_however_it_is_written():
     six = datetime(2024, 1, 2, 6, tzinfo=UTC).timestamp()
     dates = guess_column(text(["2024-01-01", "2024-01-03"]))
     forms = ["2024-01-02 06:00", "2024-01-02T06:00:00Z", "2024-01-02 08:00:00.000+02:00"]
+    numbers = [int(six * 1000), int(six), "2 Jan 2024 6:00 AM"]
     millis = guess_column(text([int(dates.first * 1000), int(dates.last * 1000)]))
-    encoded = np.vstack([dates.encode(text(forms)), millis.encode(text([int(six * 1000)]))])
+    encoded = np.vstack([dates.encode(text(forms), UNKNOWN), millis.encode(text(numbers), UNKNOWN)])
     week = 2 * math.pi * 5.25 / 7  # Weeks count from Thursday, as 1970 began on one.
     expected = [0.25, 1, 0, math.sin(week), math.cos(week), 0]
-    np.testing.assert_allclose(encoded, [expected] * 4, atol=1e-6)
-
-
-def clicks(**columns):
-    columns = {"user_id": [1, 2] * 10, "liked": [0, 1] * 10} | columns
-    return pl.DataFrame([text(cells, name) for name, cells in columns.items()])
+    np.testing.assert_allclose(encoded, [expected] * 6, atol=1e-6)
 
 
 def test_held_out_rows_do_not_affect_the_fit():
-    cells = clicks(
-        user_id=[1, 2] * 9 + [3, 3],
-        price=[1, 5] * 9 + [-100, 100],
-        day=["2024-01-01", "2024-01-02"] * 9 + ["2030-01-01"] * 2,
-        site=["a"] * 18 + ["b"] * 2,
-    )
-    dataset = prepare_dataset(cells, "liked", [], 0.1)
+    cells = {
+        "user_id": [1, 2] * 9 + [3, 3],
+        "price": [1, 5] * 9 + [-100, 100],
+        "day": ["2024-01-01", "2024-01-02"] * 9 + ["2030-01-01"] * 2,
+        "site": ["a"] * 18 + ["b"] * 2,
+    }
+    dataset = prepare(cells)
     assert dataset.training_rows == 18
-    assert dataset.columns == [
+    assert dataset.schema.columns == [
         IdColumn("user_id", ["1", "2"], False, None),
         NumberColumn("price", [1, 5], [-0.5, 0.5]),
         TimeColumn("day", 1704067200, 1704153600, None),
@@ -180,25 +157,154 @@ def test_held_out_rows_do_not_affect_the_fit():
     ]
 
 
-@pytest.mark.parametrize("pair", [("0.0", "1.0"), ("False", "TRUE"), ("no", "Yes")])
-def test_label_spellings(pair):
-    dataset = prepare_dataset(clicks(liked=pair * 10), "liked", [], 0.1)
-    assert dataset.examples.labels.tolist() == [0, 1] * 10
+@pytest.mark.parametrize(
+    ("label", "pair"),
+    [
+        ("liked", ("0.0", "1.0")),
+        ("liked", ("0,0", "1,0")),
+        ("Liked", ("False", "TRUE")),
+        ("2", ("no", "Yes")),
+        ("liked", ("N", "Y")),
+        ("liked>=8", (7.9, 8)),
+        ("2 > 3.5", ("3,5", "10")),
+        ("liked<0", (0, -1)),
+        ("liked<=2", (3, 2)),
+        ("liked==1", (-1, "1.0")),
+        ("liked=Bought", (None, "bought")),
+        ("liked!='seen'", ("seen", "bought")),
+    ],
+)
+def test_labels(label, pair):
+    assert all_examples(prepare({"liked": pair * 10}, label)).labels.tolist() == [0, 1] * 10
+
+
+@pytest.mark.parametrize(
+    ("cells", "notation"),
+    [
+        (["1234.5", "-2", "1e3"], UNKNOWN),
+        (["1,234.5", "-2", "1,000"], UNKNOWN),
+        (["1234,5", "\N{MINUS SIGN}2", "1000"], UNKNOWN),
+        (["1.234,5", "-2", "1.000"], UNKNOWN),
+        (["1 234,5", "-2", "1 000"], UNKNOWN),
+        (["1'234.5", "-2", "1'000"], UNKNOWN),
+        (["$1,234.50", "-$2", "$1,000"], UNKNOWN),
+        (["1234,5 €", "-2 €", "1000 €"], UNKNOWN),
+        (["1234.5%", "-2%", "1000%"], Notation(decimal=",")),
+    ],
+)
+def test_ways_to_write_numbers(cells, notation):
+    column = prepare({"x": (cells * 7)[:20]}, notation=notation).schema.columns[1]
+    assert column.quantiles == [-2, 1000, 1234.5]
+
+
+@pytest.mark.parametrize(
+    ("others", "notation", "value"),
+    [
+        ({}, Notation(decimal="."), 1234),
+        ({}, Notation(decimal=","), 1.234),
+        ({"y": ["0,5", 2] * 10}, UNKNOWN, 1.234),
+        ({"y": ["0.5", 2] * 10}, UNKNOWN, 1234),
+    ],
+)
+def test_a_flag_or_another_column_settles_a_number(others, notation, value):
+    dataset = prepare({"x": ["1,234", 0] * 10} | others, notation=notation)
+    assert dataset.schema.columns[1].quantiles == [0, value]
+
+
+def test_points_among_whole_numbers_are_thousands():
+    columns = {"user_id": [1, 2] * 20, "liked": [0, 1] * 20, "x": ["1.234", 980] * 20}
+    assert prepare(columns).schema.columns[1].quantiles == [980, 1234]
+
+
+@pytest.mark.parametrize(
+    ("cells", "order"),
+    [
+        (["31/01/2024", "01/02/2024"], None),
+        (["1/31/2024", "2/1/2024"], None),
+        (["1/31/24 12:00 AM", "2/1/24 12:00:00 AM"], None),
+        (["31.01.2024", "01.02.2024 00:00"], None),
+        (["2024.01.31", "2024.2.1"], None),
+        (["31 Jan 2024", "1-FEB-24"], None),
+        (["January 31, 2024", "Feb. 1, 2024"], None),
+        (["31/01/24", "01/02/24"], "dmy"),
+        (["24/01/31", "24/02/01"], "ymd"),
+        (["2024-01-31", "02/01/2024"], "mdy"),
+        (["45322", "45323"], None),
+    ],
+)
+def test_ways_to_write_dates(cells, order):
+    column = prepare({"day": cells * 10}, notation=Notation(date_order=order)).schema.columns[1]
+    days = [datetime(2024, *day, tzinfo=UTC).timestamp() for day in ((1, 31), (2, 1))]
+    assert [column.first, column.last] == pytest.approx(days, abs=1e-3)
+
+
+def test_an_id_is_the_same_after_a_program_has_saved_it():
+    column = guess_column(text(["12", "true", "Zoë"] * 2, "user_id"))
+    later = text(["12.0", "TRUE", "Zoe\N{COMBINING DIAERESIS}", "12.00"])
+    assert bags_of(column, later) == [["12"], ["true"], ["Zoë"], []]
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "described"),
+    [
+        (range(100, 140, 2), "id", ("id", "18 distinct")),
+        (["a|b", "a"] * 10, "id", ("id", "2 distinct")),
+        (["a b", "c"] * 10, "list", ("list of ids", "3 distinct, split at ' '")),
+        (["a/b", "c"] * 10, "list:/", ("list of ids", "3 distinct, split at '/'")),
+        (["007", "09"] * 10, "number", ("number", "7 to 9")),
+        ([0, 60] * 10, "time", ("time", "1970-01-01T00:00:00 to 1970-01-01T00:01:00 UTC")),
+    ],
+)
+def test_a_flag_overrides_the_guess(cells, kind, described):
+    assert prepare({"x": cells}).schema.columns[1].describe() != described
+    assert prepare({"x": cells}, kinds={"3": kind}).schema.columns[1].describe() == described
 
 
 @pytest.mark.parametrize(
     ("columns", "cause"),
     [
-        ({"liked": [0, 1] * 9 + [1, 5]}, "'liked' has '5' in data row 20"),
-        ({"liked": [0, None] * 10}, "'liked' has an empty cell in data row 2"),
+        ({"liked": [0, 1] * 9 + [1, 5]}, "'liked' has '5' in data row 20 of clicks.csv"),
+        ({"liked": [0, None] * 10}, "'liked' has an empty cell in data row 2 "),
         ({"liked": [0] * 18 + [1, 1]}, "is 0 in all 18 training rows"),
         ({"price": [1.5, 2] * 9 + [3, "free"]}, "'price' has 'free' in data row 20"),
-        ({"price": ["1,5", "2,25"] * 10}, "'price' has '1,5' in data row 1"),
-        ({"price": ["999", "1,234"] * 10}, "'price' has '1,234' in data row 2"),
-        ({"day": ["01/02/2024", "02/02/2024"] * 10}, "'day' has '01/02/2024' in data row 1"),
+        ({"price": ["$1", "$2"] * 9 + ["€3", "$4"]}, "'price' has '€3' in data row 19"),
+        ({"price": ["999", "1,234"] * 10}, "'1,234' in data row 2 .* --decimal"),
+        ({"day": ["01/02/2024", "02/02/2024"] * 10}, "'01/02/2024' in data row 1 .* --date-order"),
+        ({"day": ["13/01/2024"] * 9 + ["01/13/2024"] + ["14/01/2024"] * 10}, "data row 10 "),
         ({"user_id": range(100, 140, 2)}, "no column holds ids"),
     ],
 )
 def test_bad_cells_are_named(columns, cause):
     with pytest.raises(ConfigError, match=cause):
-        prepare_dataset(clicks(**columns), "liked", [], 0.1)
+        prepare(columns)
+
+
+def test_names_that_polars_takes_for_patterns(tmp_path):
+    (tmp_path / "csv").write_text("^a$,*,liked\n" + "x,1,0\ny,2.5,1\n" * 10)
+    dataset = prepare_dataset(
+        read_sheet([tmp_path / "csv"], TextFlags()), ColumnFlags("liked"), 0.1
+    )
+    assert [column.describe()[0] for column in dataset.schema.columns] == ["id", "number"]
+
+
+def test_a_column_longer_than_its_sample(monkeypatch):
+    monkeypatch.setattr(summaries, "_SAMPLE_SIZE", 4096)
+    generator, rows = np.random.default_rng(0), 60_000
+    users = generator.integers(20_000, size=rows)
+    columns = {
+        "user_id": users,
+        "liked": users % 2,
+        "numbered": users,
+        "request_id": generator.permutation(rows),
+        "rare": [None] * 500 + [1.5, 2.5] + [None] * (rows - 502),
+        "price": generator.random(rows),
+    }
+    one, many = (prepare(columns, chunk_rows=size) for size in (rows, 7001))
+    assert one.schema == many.schema
+    np.testing.assert_equal(vars(all_examples(one)), vars(all_examples(many)))
+    user, numbered, request, rare, price = many.schema.columns
+    counts = Counter(map(str, users[:54_000]))
+    assert user.vocabulary == numbered.vocabulary == sorted(counts, key=lambda u: (-counts[u], u))
+    assert request.reason == "its values hardly repeat"
+    assert rare.quantiles == [1.5, 2.5]
+    np.testing.assert_allclose(price.ranks, 2 * np.array(price.quantiles) - 1, atol=0.06)

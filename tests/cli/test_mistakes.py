@@ -1,31 +1,28 @@
 """A user's mistake is one line and exit code 2, before any worker starts."""
 
-import signal
 import subprocess
 import sys
 
 import pytest
 
-from shardwright._cli import main
-
-
-@pytest.fixture
-def complaint(capsys):
-    def run(*arguments):
-        handler = signal.getsignal(signal.SIGTERM)
-        code = main([str(argument) for argument in arguments])
-        signal.signal(signal.SIGTERM, handler)
-        out, err = capsys.readouterr()
-        assert (code, out, err.count("\n")) == (2, "", 1)
-        return err
-
-    return run
-
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--label Clicked", "Did you mean 'clicked'?"),
+        ("--label clickd", "Did you mean 'clicked'?"),
+        ("--label 7", "--label '7' is not a column"),
+        ("--label price>=cheap", "is not a rule"),
+        ("--label price=>3", "is not a rule"),
+        ("--label type>=3", "needs a number"),
+        ("--column price=float", "is not COLUMN=id"),
+        ("--column clicked=id", "--label or --ignore names too"),
+        ("--column type=number", "where a number"),
+        ("--encoding klingon", "not an encoding"),
+        ("--encoding utf-16", "Pass the right --encoding"),
+        ("--separator ;", "not a column"),
+        ("--no-header", "columns go by number"),
+        ("--resume", "--resume needs --out"),
+        ("--save-every 5", "--save-every needs --out"),
         ("--label type", "a label is 0 or 1"),
         ("--ignore zzz", "--ignore 'zzz' is not a column"),
         ("--ignore clicked", "both the --label and a column to --ignore"),
@@ -35,7 +32,7 @@ def complaint(capsys):
         ("--workers 100000", "over the limit"),
         ("--batch-size -1", "--batch-size: '-1'"),
         ("--epochs 1.5", "--epochs: '1.5'"),
-        ("--out here", "unrecognized arguments: --out"),
+        ("--ou here", "unrecognized arguments: --ou"),
         ("--reshard row_wise", "STEP:LAYOUT"),
         ("--reshard x:row_wise", "STEP:LAYOUT"),
         ("--reshard 3:rowwise", "'rowwise' is not a layout"),
@@ -46,11 +43,12 @@ def test_bad_flags(complaint, clicks, flags, cause):
     assert cause in complaint("train", clicks, "--label", "clicked", "--json", *flags.split())
 
 
-def test_missing_arguments_and_files(complaint, clicks):
+def test_missing_arguments_and_files(complaint, clicks, tmp_path):
     assert "required" in complaint()
     assert "--label" in complaint("train", clicks)
     assert "No such file" in complaint("train", clicks.parent / "absent.csv", "--label", "x")
-    assert "Is a directory" in complaint("train", clicks.parent, "--label", "x")
+    assert "has no data files" in complaint("train", tmp_path, "--label", "x")
+    assert "Not a directory" in complaint("train", clicks, "--label=clicked", f"--out={clicks}/m")
 
 
 def test_bad_plan_files(complaint, clicks, plan_file):

@@ -1,5 +1,7 @@
 """The batches and the click model, unsharded and in this process."""
 
+import csv
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -7,38 +9,70 @@ import pytest
 import torch
 
 from shardwright._cli.batches import Batches
-from shardwright._cli.data.examples import prepare_dataset
-from shardwright._cli.data.reading import read_cells
+from shardwright._cli.data.dataset import ColumnFlags, prepare_dataset
+from shardwright._cli.data.dialect import TextFlags
+from shardwright._cli.data.reading import read_sheet
 from shardwright._cli.deepfm import DeepFM
 from shardwright._cli.job import Job
+from shardwright._cli.order import Order
 from shardwright._cli.tables import tables_for
 
 
 @pytest.fixture(scope="module")
 def job(clicks):
+    dataset = prepare_dataset(read_sheet([clicks], TextFlags()), ColumnFlags("clicked"), 0.1)
     # An epoch's last batch is a single row.
-    return Job(prepare_dataset(read_cells(clicks), "clicked", [], 0.1), 45, epochs=2, seed=0)
+    return Job(dataset, 45, epochs=2, seed=0)
 
 
-def test_an_epoch_shares_out_each_training_row_once(job):
-    steps = list(zip(*(Batches(job, rank, 3).training() for rank in range(3)), strict=True))
-    assert len(steps) == job.steps
-    rows = torch.cat([share.rows for shares in steps for share in shares])
-    first, second = rows.view(2, -1).tolist()
-    assert sorted(first) == sorted(second) == list(range(job.dataset.training_rows))
+def rows_in_turn(order, steps_done=0):
+    return [row for rows, places in order.windows(steps_done) for row in rows[places].tolist()]
+
+
+def shares_of(job, order, ranks):
+    batches = (Batches(job.dataset.examples, job.tables, rank, ranks) for rank in range(ranks))
+    return list(zip(*(each.training(order) for each in batches), strict=True))
+
+
+@pytest.mark.parametrize("window_rows", [1, 700, 1500, 5003, 10**6])
+def test_an_epoch_has_each_row_once_and_resumes_at_any_step(window_rows):
+    order = Order(rows=5003, window_rows=window_rows, batch_size=250, epochs=2, seed=3)
+    rows = rows_in_turn(order)
+    first, second = rows[:5003], rows[5003:]
+    assert sorted(first) == sorted(second) == list(range(5003))
     assert first != second
+    assert np.ptp(first[:250]) > 4000  # A batch comes from all over the file.
+    assert max(len(window) for window, _ in order.windows(0)) < window_rows + 250
+    for step in range(43):
+        assert rows_in_turn(order, step) == rows[step // 21 * 5003 + step % 21 * 250 :]
 
 
-def test_the_model_is_a_deepfm(job):
+def test_the_order_of_rows_stays_what_saved_runs_rely_on():
+    plain = np.random.default_rng([7, 0]).permutation(100).tolist()
+    assert rows_in_turn(Order(100, 100, 10, 1, 7)) == plain
+    assert rows_in_turn(Order(5000, 1000, 10, 1, 7))[::1000] == [4088, 4481, 4758, 3967, 3104]
+
+
+def test_the_ranks_share_out_each_batch(job):
+    order = replace(job.order, window_rows=100)
+    steps = shares_of(job, order, 3)
+    assert len(steps) == job.steps
+    examples = job.dataset.examples.read(np.arange(451))
+    dense = torch.cat([share.dense for shares in steps for share in shares])
+    np.testing.assert_equal(dense.numpy(), examples.dense[rows_in_turn(order)])
+
+
+def test_the_model_is_a_deepfm(job, clicks):
     torch.manual_seed(0)
-    model = DeepFM(job).to_empty(device="cpu").requires_grad_(False)
+    model = DeepFM(job.dataset.schema).to_empty(device="cpu").requires_grad_(False)
     for parameter in model.parameters():
         parameter.normal_(std=0.3)
-    examples = job.dataset.examples
+    examples = job.dataset.examples.read(np.arange(451))
+    cells = list(csv.DictReader(clicks.read_text().splitlines()))
 
     def pooled(tables, row):
-        for table, (ids, offsets) in zip(tables, examples.bags, strict=True):
-            bag = ids[offsets[row] : offsets[row + 1]].tolist()
+        for table, column in zip(tables, job.dataset.schema.id_columns, strict=True):
+            bag = [column.vocabulary.index(id) for id in cells[row][column.name].split("|") if id]
             yield model.tables.embedding_bags[table.name].weight[bag].sum(0) / max(1, len(bag))
 
     def logit(row):
@@ -47,8 +81,8 @@ def test_the_model_is_a_deepfm(job):
         pairs = sum(left @ right for left, right in combinations(deep, 2))
         return linear + pairs + model.mlp(torch.cat([*deep, dense]))
 
-    shares = [next(Batches(job, rank, 2).training()) for rank in range(2)]
-    rows = torch.cat([share.rows for share in shares]).tolist()
+    order = replace(job.order, window_rows=100)
+    shares, rows = shares_of(job, order, 2)[0], rows_in_turn(order)[:45]
     expected = torch.cat([logit(row) for row in rows])
     losses, outputs = zip(*map(model, shares), strict=True)
     torch.testing.assert_close(torch.cat([logits for _, logits in outputs]), expected)

@@ -8,21 +8,23 @@ import torch
 from numpy.typing import NDArray
 
 import shardwright as sw
-from shardwright._cli.data.columns import Bags
-from shardwright._cli.job import Job
+from shardwright._cli.data.examples import Examples, StoredExamples
+from shardwright._cli.order import Order
+from shardwright._cli.tables import Tables
 
 _EVALUATION_BATCH_SIZE = 8192
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One rank's share of a batch: the examples numbered `rows`.
+    """One rank's share of a batch: those of its examples that stand at `places`.
 
     The mean over the ranks of `loss_scale` times their summed losses is the whole batch's mean
     loss, however unevenly it was shared.
     """
 
-    rows: torch.Tensor
+    places: torch.Tensor
+    whole_size: int
     ids: sw.KeyedJaggedTensor
     dense: torch.Tensor
     labels: torch.Tensor
@@ -30,45 +32,32 @@ class Batch:
 
 
 class Batches:
-    def __init__(self, job: Job, rank: int, ranks: int) -> None:
-        self._job = job
+    def __init__(self, examples: StoredExamples, tables: Tables, rank: int, ranks: int) -> None:
+        self._examples = examples
+        self._features = [table.feature for table in tables.deep]
         self._rank = rank
         self._ranks = ranks
-        self._features = [table.feature for table in job.tables.deep]
 
-    def training(self) -> Iterator[Batch]:
-        for epoch in range(self._job.epochs):
-            generator = np.random.default_rng([self._job.seed, epoch])
-            order = generator.permutation(self._job.dataset.training_rows)
-            yield from self._cut(order, self._job.batch_size)
+    def training(self, order: Order, steps_done: int = 0) -> Iterator[Batch]:
+        for rows, shuffled in order.windows(steps_done):
+            yield from self._cut(self._examples.read(rows), shuffled, order.batch_size)
 
-    def held_out(self) -> Iterator[Batch]:
-        dataset = self._job.dataset
-        rows = np.arange(dataset.training_rows, len(dataset.examples))
-        return self._cut(rows, _EVALUATION_BATCH_SIZE)
+    def in_file_order(self, first_row: int = 0) -> Iterator[Batch]:
+        for start in range(first_row, len(self._examples), _EVALUATION_BATCH_SIZE):
+            rows = np.arange(start, min(start + _EVALUATION_BATCH_SIZE, len(self._examples)))
+            yield from self._cut(self._examples.read(rows), rows - start, len(rows))
 
-    def _cut(self, order: NDArray[np.int64], batch_size: int) -> Iterator[Batch]:
-        examples = self._job.dataset.examples
-        for start in range(0, len(order), batch_size):
-            whole = order[start : start + batch_size]
-            rows = np.array_split(whole, self._ranks)[self._rank]
-            ids, lengths = zip(*(_take(bags, rows) for bags in examples.bags), strict=True)
+    def _cut(self, examples: Examples, order: NDArray[np.int64], size: int) -> Iterator[Batch]:
+        for start in range(0, len(order), size):
+            whole = order[start : start + size]
+            places = np.array_split(np.arange(len(whole)), self._ranks)[self._rank]
+            rows = whole[places]
+            ids, lengths = map(torch.from_numpy, examples.bags_by_column(rows))
             yield Batch(
-                rows=torch.from_numpy(rows),
-                ids=sw.KeyedJaggedTensor(
-                    self._features,
-                    torch.from_numpy(np.concatenate(ids)),
-                    lengths=torch.from_numpy(np.concatenate(lengths)),
-                ),
+                places=torch.from_numpy(places),
+                whole_size=len(whole),
+                ids=sw.KeyedJaggedTensor(self._features, ids, lengths=lengths),
                 dense=torch.from_numpy(examples.dense[rows]),
                 labels=torch.from_numpy(examples.labels[rows]),
                 loss_scale=self._ranks / len(whole),
             )
-
-
-def _take(bags: Bags, rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The ids of these rows' bags, end to end, and the bags' lengths."""
-    ends = bags.offsets[rows + 1]
-    lengths = ends - bags.offsets[rows]
-    shifts = np.repeat(ends - np.cumsum(lengths), lengths)
-    return bags.ids[shifts + np.arange(len(shifts))], lengths

@@ -2,14 +2,14 @@
 
 import os
 import sys
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
 from tqdm import tqdm
 
 from shardwright._cli.job import Job, Result
+from shardwright._cli.text import aligned
 from shardwright._cli.world import is_first_rank
 
 
@@ -19,33 +19,27 @@ def say(text: str) -> None:
             print(text, flush=True)
 
 
-def progress_bar(steps: int) -> "tqdm[NoReturn]":
+def progress_bar(done: int, steps: int) -> "tqdm[NoReturn]":
     # A log file keeps every redraw.
     redraw_seconds = 0.1 if sys.stderr.isatty() else 10
     hidden = not is_first_rank()
     return tqdm(
-        total=steps, desc="Training", unit="step", mininterval=redraw_seconds, disable=hidden
+        initial=done,
+        total=steps,
+        desc="Training",
+        unit="step",
+        mininterval=redraw_seconds,
+        disable=hidden,
     )
-
-
-def indented(text: object) -> str:
-    return textwrap.indent(str(text).rstrip(), "  ")
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    # A column's name comes from a file, and must not steer the terminal.
-    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return indented("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
 def describe_job(job: Job, workers: int) -> str:
     dataset = job.dataset
-    columns = [(column.name, *column.describe()) for column in dataset.columns]
-    label = (dataset.label, "label", f"{dataset.training_labels.mean():.2%} positive")
+    columns = [(column.name, *column.describe()) for column in dataset.schema.columns]
+    label = (str(dataset.schema.label), "label", f"{dataset.positive_share:.2%} positive")
     return (
         f"{len(dataset.examples):,} rows: the first {dataset.training_rows:,} train, and the last "
-        f"{len(dataset.held_out_labels):,} are held out.\n"
+        f"{dataset.held_out_rows:,} are held out.\n"
         f"{aligned([('column', 'read as', 'in the training rows'), *columns, label])}\n"
         f"DeepFM with {len(job.tables.all)} tables on {workers} worker{'s' * (workers > 1)}: "
         f"{job.steps:,} steps of {job.batch_size:,} rows."

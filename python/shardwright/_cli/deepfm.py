@@ -1,14 +1,16 @@
 """The click model: DeepFM (Guo et al., 2017), with numbers and times as further inputs."""
 
 import math
+from pathlib import Path
 
 import torch
 from torch import nn
 
 import shardwright as sw
 from shardwright._cli.batches import Batch
+from shardwright._cli.data.schema import Schema
 from shardwright._cli.job import Job
-from shardwright._cli.tables import DEEP_WIDTH, Table
+from shardwright._cli.tables import DEEP_WIDTH, Table, tables_of
 
 _DEEP_INIT = 0.02
 # The wide weights learn fastest: they generalise from an id's first few rows, where the deep
@@ -21,24 +23,17 @@ _DENSE_EPS = 1e-5
 
 
 class DeepFM(nn.Module):
-    """Its tables are on `meta`, with their optimizers chosen, ready to be sharded."""
+    """Its tables are on `meta`."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, schema: Schema) -> None:
         super().__init__()
-        deep, wide = job.tables
+        deep, wide = tables_of(schema)
         self.tables = sw.EmbeddingBagCollection(
             [_config(table, _DEEP_INIT) for table in deep] + [_config(table, 0) for table in wide],
             device=torch.device("meta"),
         )
-        # The largest gradient that one undecided example can give: an id that is seen once takes
-        # half a step, not a whole one.
-        eps = 0.5 / min(job.batch_size, job.dataset.training_rows)
-        for tables, lr in ((deep, _DEEP_LR), (wide, _WIDE_LR)):
-            weights = [self.tables.get_parameter(f"embedding_bags.{t.name}.weight") for t in tables]
-            sw.apply_optimizer_in_backward(sw.RowWiseAdagrad, weights, {"lr": lr, "eps": eps})
-
         self._fields = len(deep)
-        dense_width = job.dataset.examples.dense.shape[1]
+        dense_width = schema.dense_width
         # SiLU, because at ReLU's kink a rounding error switches a gradient on or off.
         self.mlp = nn.Sequential(
             nn.Linear(self._fields * DEEP_WIDTH + dense_width, 64),
@@ -48,9 +43,7 @@ class DeepFM(nn.Module):
             nn.Linear(32, 1),
         )
         self.dense_weights = nn.Parameter(torch.zeros(dense_width))
-        # Starting at the base rate spares a rare label many steps.
-        rate = float(job.dataset.training_labels.mean())
-        self.bias = nn.Parameter(torch.tensor(math.log(rate / (1 - rate))))
+        self.bias = nn.Parameter(torch.zeros(()))
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
         """Returns the loss, and as output that loss and the logits, both detached."""
@@ -64,6 +57,29 @@ class DeepFM(nn.Module):
             logits, batch.labels, reduction="sum"
         )
         return loss, (loss.detach(), logits.detach())
+
+
+def model_to_train(job: Job) -> DeepFM:
+    """With its tables' optimizers chosen, ready to be sharded."""
+    model = DeepFM(job.dataset.schema)
+    # The largest gradient that one undecided example can give: an id that is seen once takes
+    # half a step, not a whole one.
+    eps = 0.5 / min(job.batch_size, job.dataset.training_rows)
+    for tables, lr in zip(job.tables, (_DEEP_LR, _WIDE_LR), strict=True):
+        weights = [model.tables.get_parameter(f"embedding_bags.{t.name}.weight") for t in tables]
+        sw.apply_optimizer_in_backward(sw.RowWiseAdagrad, weights, {"lr": lr, "eps": eps})
+    # Starting at the base rate spares a rare label many steps.
+    rate = job.dataset.positive_share
+    nn.init.constant_(model.bias, math.log(rate / (1 - rate)))
+    return model
+
+
+def model_to_predict(schema: Schema, path: Path) -> nn.Module:
+    module = DeepFM(schema)
+    sw.apply_optimizer_in_backward(sw.RowWiseAdagrad, module.tables.parameters(), {"lr": _DEEP_LR})
+    model = sw.DistributedModelParallel(module)
+    sw.load(model, path)
+    return model.eval()
 
 
 def dense_optimizer(model: nn.Module) -> torch.optim.Optimizer:

@@ -7,12 +7,14 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from shardwright._cli.console import aligned, describe_job, describe_result, say
-from shardwright._cli.data.examples import prepare_dataset
+from shardwright._cli.console import describe_job, describe_result, say
+from shardwright._cli.data.dataset import ColumnFlags, prepare_dataset
+from shardwright._cli.data.sheet import Sheet
 from shardwright._cli.failure import RunError
 from shardwright._cli.job import Job, Result
 from shardwright._cli.launch import run_on_workers
 from shardwright._cli.reshards import parse_reshards
+from shardwright._cli.text import aligned
 from shardwright._cli.training import train
 from shardwright._cli.world import worker_count
 
@@ -24,7 +26,10 @@ _STEPS_BETWEEN_LINES = 30
 
 def run(arguments: Namespace) -> None:
     workers = worker_count(None)
-    dataset = prepare_dataset(_generate_clicks(), "clicked", ignored=[], holdout=0.1)
+    clicks = _generate_clicks()
+    sheet = Sheet(clicks.columns)
+    sheet.append(clicks, "the generated clicks")
+    dataset = prepare_dataset(sheet, ColumnFlags("clicked"), holdout=0.1)
     job = Job(dataset, batch_size=500, epochs=1, seed=0)
     job = replace(job, reshards=parse_reshards(_RESHARDS, job.steps, job.tables, workers))
     say("The data is generated: made-up users click on made-up items.")

@@ -20,12 +20,13 @@ from torch.multiprocessing.spawn import ProcessContext, ProcessException, start_
 from tqdm import tqdm
 
 from shardwright._cli.failure import RunError
+from shardwright._cli.torchrun import join_group
 from shardwright._cli.world import is_under_torchrun
-from shardwright._errors import ConfigError, PlanError
+from shardwright._errors import CheckpointError, ConfigError, PlanError, ShardwrightError
 
 T = TypeVar("T")
 
-# Forked workers share the examples and the imported PyTorch, as a DataLoader's do. That is safe
+# Forked workers share the job and the imported PyTorch, as a DataLoader's do. That is safe
 # as long as they leave Polars alone, and this process has computed nothing with PyTorch.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _OUTCOME_FILE = "outcome"
@@ -40,8 +41,11 @@ def run_on_workers(work: Callable[[], T], workers: int) -> T:
         # A Python handler would not run while this rank waits in Gloo.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, signal.SIG_DFL)
-        dist.init_process_group("gloo")
-        outcome = _run_in_group(work)
+        join_group()
+        try:
+            outcome = _run_in_group(work)
+        except ShardwrightError as error:  # Such as a lost peer, which is no mistake of the user's.
+            raise RunError(str(error)) from error
     else:
         with TemporaryDirectory(prefix="shardwright-") as folder:
             _start_and_wait(work, workers, Path(folder))
@@ -103,7 +107,10 @@ def _run_in_group(work: Callable[[], T]) -> T | ConfigError:
     outcome: T | ConfigError
     try:
         outcome = work()
-    except PlanError as mistake:  # Every rank raises it, so none is left waiting.
+    except (
+        CheckpointError,
+        PlanError,
+    ) as mistake:  # All ranks raise it, so none is left waiting.
         outcome = ConfigError(str(mistake))
     dist.barrier()
     dist.destroy_process_group()

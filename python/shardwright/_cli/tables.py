@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:  # `--help` imports this module, and need not wait for Polars.
+    from shardwright._cli.data.schema import Schema
 
 DEEP_WIDTH = 16
 
@@ -23,6 +26,10 @@ class Tables(NamedTuple):
     @property
     def all(self) -> list[Table]:
         return self.deep + self.wide
+
+
+def tables_of(schema: "Schema") -> Tables:
+    return tables_for({ids.name: len(ids.vocabulary) for ids in schema.id_columns})
 
 
 def tables_for(rows_by_column: Mapping[str, int]) -> Tables:

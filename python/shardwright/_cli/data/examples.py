@@ -1,119 +1,101 @@
-"""A file's rows as the arrays that a model trains on."""
+"""Encoded rows: some in memory, and all of them on disk."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
+from functools import cached_property
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
-from shardwright._cli.data.cells import read_labels
-from shardwright._cli.data.columns import (
-    Bags,
-    Column,
-    IdColumn,
-    NumberColumn,
-    TimeColumn,
-    UnusedColumn,
-)
-from shardwright._cli.data.guessing import guess_column
-from shardwright._errors import ConfigError
+from shardwright._cli.data.columns import Bags
+from shardwright._cli.data.spill import Spill
 
-_MIN_TRAINING_ROWS = 10
-_MAX_NAMES_SHOWN = 12
+_ID = np.dtype(np.int32)
 
 
 @dataclass(frozen=True)
 class Examples:
-    """One entry of `bags` for each id column, and the numbers and times side by side in `dense`."""
+    """`lengths[i, c]` is the size of example `i`'s bag in id column `c`. `ids` has the bags in that
+    order, and `dense` has the numbers and times side by side.
+    """
 
-    bags: list[Bags]
+    ids: NDArray[np.int32]
+    lengths: NDArray[np.int32]
     dense: NDArray[np.float32]
     labels: NDArray[np.float32]
+
+    @classmethod
+    def of(
+        cls, bags: Sequence[Bags], dense: NDArray[np.float32], labels: NDArray[np.float32]
+    ) -> "Examples":
+        lengths = np.stack([column.lengths for column in bags])
+        ids = np.concatenate([column.ids for column in bags])
+        return cls(_gather(ids, _starts(lengths).T, lengths.T), lengths.T, dense, labels)
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    def bags_by_column(self, rows: NDArray[np.int64]) -> tuple[NDArray[np.int32], ...]:
+        """The ids and lengths of these examples' bags, one id column after the other."""
+        lengths = self.lengths[rows]
+        starts = self._first_ids[rows, None] + np.cumsum(lengths, axis=1) - lengths
+        return _gather(self.ids, starts.T, lengths.T), lengths.T.ravel()
 
-@dataclass(frozen=True)
-class Dataset:
-    """The first `training_rows` examples train the model, and the others are held out."""
-
-    label: str
-    columns: list[Column]
-    examples: Examples
-    training_rows: int
-
-    @property
-    def id_columns(self) -> list[IdColumn]:
-        return [column for column in self.columns if isinstance(column, IdColumn)]
-
-    @property
-    def training_labels(self) -> NDArray[np.float32]:
-        return self.examples.labels[: self.training_rows]
-
-    @property
-    def held_out_labels(self) -> NDArray[np.float32]:
-        return self.examples.labels[self.training_rows :]
+    @cached_property
+    def _first_ids(self) -> NDArray[np.int64]:
+        return _starts(self.lengths.sum(axis=1))
 
 
-def prepare_dataset(
-    cells: pl.DataFrame, label: str, ignored: Collection[str], holdout: float
-) -> Dataset:
-    """Fits the columns to the training rows alone, and encodes every row."""
-    _require_column(cells, label, "--label")
-    for name in ignored:
-        _require_column(cells, name, "--ignore")
-    if label in ignored:
-        raise ConfigError(f"{label!r} is both the --label and a column to --ignore.")
+class StoredExamples:
+    """A record of one size for each example, and beside them the ids, whose number varies."""
 
-    training_rows = cells.height - max(1, round(cells.height * holdout))
-    if training_rows < _MIN_TRAINING_ROWS:
-        raise ConfigError(
-            f"too few rows: the file has {cells.height}, and training needs {_MIN_TRAINING_ROWS} "
-            f"besides those that --holdout {holdout:g} keeps back."
+    def __init__(self, id_columns: int, dense_width: int) -> None:
+        self._record = np.dtype(
+            [
+                ("first_id", np.int64),
+                ("lengths", np.int32, (id_columns,)),
+                ("dense", np.float32, (dense_width,)),
+                ("label", np.float32),
+            ]
         )
-    labels = read_labels(cells[label])
-    if np.ptp(labels[:training_rows]) == 0:
-        raise ConfigError(
-            f"the label {label!r} is {labels[0]:g} in all {training_rows:,} training rows, so "
-            "there is nothing to learn. Shuffle the file if it is sorted by label."
-        )
+        self._records, self._ids = Spill(), Spill()
 
-    columns = [
-        UnusedColumn(column.name, "--ignore") if column.name in ignored else guess_column(column)
-        for column in cells.head(training_rows)
-        if column.name != label
-    ]
-    dataset = Dataset(label, columns, _encode(cells, columns, labels), training_rows)
-    if not dataset.id_columns:
-        raise ConfigError(
-            "no column holds ids that repeat, so there is no table to train. To have whole "
-            "numbers read as ids, end their column's name with _id."
-        )
-    return dataset
+    def __len__(self) -> int:
+        return self._records.size // self._record.itemsize
 
+    def rows_in(self, size: int) -> int:
+        """How many examples take up `size` bytes, on average. At least one."""
+        return max(1, size * len(self) // max(1, self._records.size + self._ids.size))
 
-def _encode(
-    cells: pl.DataFrame, columns: Sequence[Column], labels: NDArray[np.float32]
-) -> Examples:
-    bags, dense = [], [np.empty((cells.height, 0), np.float32)]
-    for column in columns:
-        if isinstance(column, IdColumn):
-            bags.append(column.encode(cells[column.name]))
-        elif isinstance(column, NumberColumn | TimeColumn):
-            dense.append(column.encode(cells[column.name]))
-    return Examples(bags, np.hstack(dense), labels)
+    def append(self, examples: Examples) -> None:
+        records = np.empty(len(examples), self._record)
+        records["first_id"] = self._ids.size // _ID.itemsize + examples._first_ids
+        records["lengths"], records["dense"] = examples.lengths, examples.dense
+        records["label"] = examples.labels
+        self._records.append(records.tobytes())
+        self._ids.append(examples.ids.tobytes())
+
+    def read(self, rows: NDArray[np.int64]) -> Examples:
+        """Each run of consecutive rows costs two reads."""
+        records, ids = np.empty(len(rows), self._record), bytearray()
+        breaks = (np.flatnonzero(np.diff(rows) != 1) + 1).tolist()
+        for start, stop in zip([0, *breaks], [*breaks, len(rows)], strict=True):
+            run, size = records[start:stop], self._record.itemsize
+            content = self._records.read(rows[start] * size, (rows[stop - 1] + 1) * size)
+            run.view(np.uint8)[:] = np.frombuffer(content, np.uint8)
+            end = run["first_id"][-1] + run["lengths"][-1].sum()
+            ids += self._ids.read(run["first_id"][0] * _ID.itemsize, end * _ID.itemsize)
+        fields = records["lengths"], records["dense"], records["label"]
+        return Examples(np.frombuffer(ids, _ID), *fields)
 
 
-def _require_column(cells: pl.DataFrame, name: str, flag: str) -> None:
-    if name in cells.columns:
-        return
-    by_lower_case = {column.lower(): column for column in cells.columns}
-    if close := get_close_matches(name.lower(), by_lower_case, n=1):
-        hint = f"Did you mean {by_lower_case[close[0]]!r}?"
-    else:
-        shown = ", ".join(repr(column[:40]) for column in cells.columns[:_MAX_NAMES_SHOWN])
-        hint = f"Its columns are {shown}{', ...' if cells.width > _MAX_NAMES_SHOWN else '.'}"
-    raise ConfigError(f"{flag} {name!r} is not a column of the file. {hint}")
+def _starts(lengths: NDArray[np.integer]) -> NDArray[np.int64]:
+    return np.asarray(np.cumsum(lengths, dtype=np.int64).reshape(lengths.shape) - lengths)
+
+
+def _gather(
+    ids: NDArray[np.int32], starts: NDArray[np.int64], lengths: NDArray[np.int32]
+) -> NDArray[np.int32]:
+    """The slices of `ids` with these starts and lengths, end to end."""
+    shifts = np.repeat((starts - _starts(lengths)).ravel(), lengths.ravel())
+    return ids[shifts + np.arange(len(shifts))]
