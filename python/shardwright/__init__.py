@@ -7,6 +7,22 @@ from typing import TYPE_CHECKING, Any
 _NAMES_BY_MODULE = {
     "_checkpoint.loading": ["load"],
     "_checkpoint.saving": ["save"],
+    "_compat.env": ["ShardingEnv", "get_local_size"],
+    "_compat.fused_params": ["EmbOptimType"],
+    "_compat.layouts": ["ShardingType", "column_wise", "row_wise"],
+    "_compat.optimizers": [
+        "CombinedOptimizer",
+        "KeyedOptimizerWrapper",
+        "in_backward_optimizer_filter",
+    ],
+    "_compat.sharders": [
+        "EmbeddingBagCollectionSharder",
+        "EmbeddingBagSharder",
+        "EmbeddingCollectionSharder",
+        "EmbeddingSharder",
+        "ModuleSharder",
+        "get_default_sharders",
+    ],
     "_errors": ["BatchError", "CheckpointError", "PlanError", "ReshardError", "ShardwrightError"],
     "_layout": [
         "REPLICATED",
@@ -14,10 +30,8 @@ _NAMES_BY_MODULE = {
         "Layout",
         "ShardingPlan",
         "Tile",
-        "column_wise",
         "data_parallel",
         "grid_shard",
-        "row_wise",
         "table_row_wise",
         "table_wise",
     ],
@@ -34,11 +48,6 @@ _NAMES_BY_MODULE = {
     "_model.parallel": ["DistributedModelParallel"],
     "_model.pipeline": ["TrainPipelineSparseDist"],
     "_model.reports": ["ReshardReport"],
-    "_sharded.sharders": [
-        "EmbeddingBagCollectionSharder",
-        "EmbeddingCollectionSharder",
-        "ModuleSharder",
-    ],
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = sorted(_MODULE_BY_NAME)
@@ -46,6 +55,27 @@ __all__ = sorted(_MODULE_BY_NAME)
 if TYPE_CHECKING:
     from shardwright._checkpoint.loading import load as load
     from shardwright._checkpoint.saving import save as save
+    from shardwright._compat.env import ShardingEnv as ShardingEnv
+    from shardwright._compat.env import get_local_size as get_local_size
+    from shardwright._compat.fused_params import EmbOptimType as EmbOptimType
+    from shardwright._compat.layouts import ShardingType as ShardingType
+    from shardwright._compat.layouts import column_wise as column_wise
+    from shardwright._compat.layouts import row_wise as row_wise
+    from shardwright._compat.optimizers import CombinedOptimizer as CombinedOptimizer
+    from shardwright._compat.optimizers import KeyedOptimizerWrapper as KeyedOptimizerWrapper
+    from shardwright._compat.optimizers import (
+        in_backward_optimizer_filter as in_backward_optimizer_filter,
+    )
+    from shardwright._compat.sharders import (
+        EmbeddingBagCollectionSharder as EmbeddingBagCollectionSharder,
+    )
+    from shardwright._compat.sharders import EmbeddingBagSharder as EmbeddingBagSharder
+    from shardwright._compat.sharders import (
+        EmbeddingCollectionSharder as EmbeddingCollectionSharder,
+    )
+    from shardwright._compat.sharders import EmbeddingSharder as EmbeddingSharder
+    from shardwright._compat.sharders import ModuleSharder as ModuleSharder
+    from shardwright._compat.sharders import get_default_sharders as get_default_sharders
     from shardwright._errors import BatchError as BatchError
     from shardwright._errors import CheckpointError as CheckpointError
     from shardwright._errors import PlanError as PlanError
@@ -62,10 +92,8 @@ if TYPE_CHECKING:
     from shardwright._layout import Layout as Layout
     from shardwright._layout import ShardingPlan as ShardingPlan
     from shardwright._layout import Tile as Tile
-    from shardwright._layout import column_wise as column_wise
     from shardwright._layout import data_parallel as data_parallel
     from shardwright._layout import grid_shard as grid_shard
-    from shardwright._layout import row_wise as row_wise
     from shardwright._layout import table_row_wise as table_row_wise
     from shardwright._layout import table_wise as table_wise
     from shardwright._model.parallel import DistributedModelParallel as DistributedModelParallel
@@ -81,13 +109,6 @@ if TYPE_CHECKING:
     from shardwright._modules.optimizers import (
         apply_optimizer_in_backward as apply_optimizer_in_backward,
     )
-    from shardwright._sharded.sharders import (
-        EmbeddingBagCollectionSharder as EmbeddingBagCollectionSharder,
-    )
-    from shardwright._sharded.sharders import (
-        EmbeddingCollectionSharder as EmbeddingCollectionSharder,
-    )
-    from shardwright._sharded.sharders import ModuleSharder as ModuleSharder
     from shardwright._tensors.jagged import JaggedTensor as JaggedTensor
     from shardwright._tensors.keyed import KeyedTensor as KeyedTensor
     from shardwright._tensors.keyed_jagged import KeyedJaggedTensor as KeyedJaggedTensor

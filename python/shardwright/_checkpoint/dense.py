@@ -46,6 +46,8 @@ def _shape(value: object) -> tuple[int, ...] | None:
 
 
 def dense_optimizer(optimizer: object) -> Optimizer | None:
+    if (unwrap := getattr(optimizer, "_dense_part", None)) is not None:  # One made of others.
+        optimizer = unwrap()
     if optimizer is None or isinstance(optimizer, FusedOptimizer):  # It goes with the tables.
         return None
     if not isinstance(optimizer, Optimizer):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardwright._errors import ConfigError
-from shardwright._sharded.sharders import ModuleSharder
+from shardwright._sharded.sharders import Sharder
 from shardwright._sharded.torch_store import pinned_down
 
 
@@ -16,7 +16,7 @@ class Options:
     """As the user gave them. They are checked later, where an error can reach every rank."""
 
     plan: Any
-    sharders: list[ModuleSharder]
+    sharders: list[Sharder]
     device: Any
     on_bad_id: Any
     wire_dtype: Any
@@ -34,8 +34,11 @@ class Options:
         if device.type != "cpu" and not has_gpu:
             raise ConfigError(f'the device is "{self.device}", which this rank does not have.')
         for sharder in self.sharders:
-            if not isinstance(sharder, ModuleSharder) or not hasattr(sharder, "module_type"):
-                raise ConfigError(f"{sharder!r} is not a ModuleSharder that has a module_type.")
+            if not isinstance(sharder, Sharder) or not hasattr(sharder, "module_type"):
+                raise ConfigError(
+                    f"{sharder!r} is not a ModuleSharder that has a module_type. "
+                    "Import sharders from shardwright."
+                )
 
     def ssd_path(self) -> str | None:
         """Absolute, since files are made there later too."""

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwright._compat.sharders import get_default_sharders
 from shardwright._errors import PlanError, ShardwrightError, attempt
 from shardwright._layout import ShardingPlan
 from shardwright._model import trees
@@ -25,11 +26,7 @@ from shardwright._sharded.arrays import LocalTile, TableArray
 from shardwright._sharded.backward import in_backward
 from shardwright._sharded.collections import set_tables_trainable
 from shardwright._sharded.fused_optimizer import TableStates
-from shardwright._sharded.sharders import (
-    EmbeddingBagCollectionSharder,
-    EmbeddingCollectionSharder,
-    ModuleSharder,
-)
+from shardwright._sharded.sharders import Sharder
 
 _BYTES_PER_STEP_AND_RANK = 4 << 20
 
@@ -45,7 +42,7 @@ class DistributedModelParallel(nn.Module):
         env: The process group to shard over. By default, PyTorch's default one.
         device: Where the dense part, the outputs, and tiles that name no device go.
         plan: A layout for some or all tables. The rest are planned.
-        sharders: By default, one for each kind of collection. A module with none stays dense.
+        sharders: By default, `get_default_sharders()`. A module with none stays dense.
         init_data_parallel: If False, DDP waits for a call of `init_data_parallel()`.
         ssd_dir: A folder for this rank's `ssd` tiles. Ranks and jobs may share one.
         on_bad_id: For an id outside its table: raise, skip it, or read row 0.
@@ -62,7 +59,7 @@ class DistributedModelParallel(nn.Module):
         env: Any = None,
         device: torch.device | str | None = None,
         plan: Mapping[str, Any] | None = None,
-        sharders: Iterable[ModuleSharder] | None = None,
+        sharders: Iterable[Sharder] | None = None,
         init_data_parallel: bool = True,
         *,
         ssd_dir: str | os.PathLike[str] | None = None,
@@ -72,9 +69,9 @@ class DistributedModelParallel(nn.Module):
         wire_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
-        if sharders is None:
-            sharders = [EmbeddingBagCollectionSharder(), EmbeddingCollectionSharder()]
-        self._sharders = list(sharders)
+        self._sharders: list[Sharder] = list(
+            get_default_sharders() if sharders is None else sharders
+        )
         self._world = World(env, timeout)
         options = Options(plan, self._sharders, device, on_bad_id, wire_dtype, ssd_dir)
         root, self._engine, self._sharded_modules = shard(module, self._world, options)
@@ -100,7 +97,7 @@ class DistributedModelParallel(nn.Module):
         return self._engine.plan()
 
     @property
-    def sharders(self) -> list[ModuleSharder]:
+    def sharders(self) -> list[Sharder]:
         return list(self._sharders)
 
     @property
@@ -124,6 +121,13 @@ class DistributedModelParallel(nn.Module):
             self._ddp_may_block, self._steps_before_ddp = self._ddp is not None, self._engine.steps
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        syncs = self._before_forward()
+        output = (self._root if self._ddp is None else self._ddp)(*args, **kwargs)
+        self._after_forward(output, syncs)
+        return output
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_forward(self) -> bool:
         recorder = self._engine.recorder
         if self._ddp is not None and (error := recorder.abandoned) is not None:
             raise type(error)(f"an earlier backward pass failed, and DDP cannot go on: {error}")
@@ -137,10 +141,13 @@ class DistributedModelParallel(nn.Module):
         starts_a_step = self.training and torch.is_grad_enabled() and not in_backward()
         if self._gradual_move is not None and starts_a_step:
             self._gradual_move._step()
-        output = (self._root if self._ddp is None else self._ddp)(*args, **kwargs)
+        return syncs
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_forward(self, output: object, syncs: bool) -> None:
         if torch.is_grad_enabled():
-            recorder.watch((tensor for _, tensor in trees.find(output, torch.Tensor)), syncs)
-        return output
+            tensors = (tensor for _, tensor in trees.find(output, torch.Tensor))
+            self._engine.recorder.watch(tensors, syncs)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -14,8 +14,8 @@ import torch
 from shardwright import _core
 from shardwright._errors import BatchError, ConfigError
 from shardwright._model import trees
-from shardwright._model.parallel import DistributedModelParallel
-from shardwright._tensors.keyed_jagged import KeyedJaggedTensor
+from shardwright._model.parallel import DistributedModelParallel, sharded_model
+from shardwright._tensors.keyed_jagged import AnyKeyedJaggedTensor
 
 
 class _Upcoming:
@@ -56,12 +56,8 @@ class TrainPipelineSparseDist:
         optimizer: torch.optim.Optimizer | None,
         device: torch.device | str,
     ) -> None:
-        if not isinstance(model, DistributedModelParallel):
-            raise ConfigError(
-                f"the model is a {type(model).__name__}. Pass a DistributedModelParallel, with any "
-                "other wrapper, such as torch.compile's, inside it."
-            )
-        self._model, self._optimizer, self._device = model, optimizer, torch.device(device)
+        self._model, self._call = sharded_model(model, "the pipeline", ConfigError), model
+        self._optimizer, self._device = optimizer, torch.device(device)
         self._upcoming: dict[int, _Upcoming] = {}
 
     def progress(self, dataloader_iter: Iterator[Any]) -> Any:
@@ -112,16 +108,16 @@ class TrainPipelineSparseDist:
         engine = self._model._engine
         engine.intercept = intercept
         try:
-            return self._model(current.batch), look_ups
+            return self._call(current.batch), look_ups
         finally:
             engine.intercept = None
 
     def _read_ahead(self, current: _Upcoming, look_ups: list[tuple[int, bool, object]]) -> None:
-        paths = {id(ids): path for path, ids in trees.find(current.batch, KeyedJaggedTensor)}
+        paths = {id(ids): path for path, ids in trees.find(current.batch, AnyKeyedJaggedTensor)}
         upcoming = _Upcoming(current.iterator, self._device)
         self._upcoming[id(current.iterator)] = upcoming
         self._upcoming = {key: u for key, u in self._upcoming.items() if not u.is_abandoned()}
-        found: dict[object, object] = dict(trees.find(upcoming.batch, KeyedJaggedTensor))
+        found: dict[object, object] = dict(trees.find(upcoming.batch, AnyKeyedJaggedTensor))
         # Even with nothing to send, since another rank may have something.
         for collection, training, ids in look_ups:
             next_ids = found.get(paths.get(id(ids)))

@@ -22,7 +22,7 @@ from shardwright._model.world import World
 from shardwright._modules.base import _Collection
 from shardwright._sharded.collections import ShardedCollection
 from shardwright._sharded.engine import Engine
-from shardwright._sharded.sharders import ModuleSharder, sharder_for
+from shardwright._sharded.sharders import Sharder, sharder_for
 from shardwright._sharded.torch_store import TorchStore, cuda_store
 
 
@@ -40,14 +40,14 @@ class ShardedModule:
 
 
 def tell_sharders(
-    engine: Engine, modules: list[ShardedModule], sharders: list[ModuleSharder], moved: list[int]
+    engine: Engine, modules: list[ShardedModule], sharders: list[Sharder], moved: list[int]
 ) -> None:
     """Calls `reshard` on the sharder of each module that has one of the moved tables."""
     plan, tables = cache(engine.plan), set(moved)
     for sharded in modules:
         sharder = sharder_for(vars(sharded.module)["unsharded_module_type"], sharders)
         # Reading the plan takes a while with many tiles, so not for the default, which is empty.
-        if sharder is None or getattr(sharder.reshard, "__func__", None) is ModuleSharder.reshard:
+        if sharder is None or getattr(sharder.reshard, "__func__", None) is Sharder.reshard:
             continue
         if not tables.isdisjoint(sharded.tables.values()):
             sharder.reshard(sharded.module, sharded.plan(plan()))
@@ -134,7 +134,7 @@ def _replace_modules(
     for path, module, sharder in survey.taken:
         taken = replacements[module] = ShardedModule(module, survey.tables_of(module))
         taken.module = sharder.shard(module, taken.plan(plan), env, engine.device, path)
-        if not _is_sharded(taken.module):
+        if not _is_sharded(taken.module, survey):
             raise PlanError(
                 f'{type(sharder).__name__}.shard left module "{path}" unsharded. Return what '
                 "super().shard() does, or a module that holds it."
@@ -152,14 +152,19 @@ def _replace_modules(
     materialize(root, engine.device)
     for module in list(root.modules()):
         if isinstance(module, ShardedCollection):
-            module._bind(engine, survey.index_of(module))
+            index = survey.indices[module._original_id]
+            declared = survey.collections[index]
+            module._configs, module._features = declared._configs, declared._features
+            module._bind(engine, index)
     return root, list(replacements.values())
 
 
-def _is_sharded(module: object) -> bool:
+def _is_sharded(module: object, survey: Survey) -> bool:
     if not isinstance(module, nn.Module):
         return False
-    collections = (inner for inner in module.modules() if isinstance(inner, _Collection))
+    collections = (
+        m for m in module.modules() if isinstance(m, _Collection) or id(m) in survey.indices
+    )
     return all(isinstance(inner, ShardedCollection) for inner in collections)
 
 
@@ -168,6 +173,7 @@ def _warn_of_default_optimizer(engine: Engine) -> None:
     if keys := [t.key for t in tables if t.handle.requires_grad and not t.has_chosen_optimizer]:
         warnings.warn(
             f"no optimizer was chosen for the tables {keys[:10]}, so they train with SGD at "
-            "lr=0.01. Call apply_optimizer_in_backward before DistributedModelParallel.",
+            "lr=0.01. Call apply_optimizer_in_backward before DistributedModelParallel, or give "
+            "their sharder fused_params.",
             stacklevel=4,
         )

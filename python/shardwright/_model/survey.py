@@ -11,11 +11,11 @@ from shardwright._modules.base import _Collection
 from shardwright._modules.optimizers import recorded_options
 from shardwright._sharded.collections import ShardedCollection
 from shardwright._sharded.declarations import Declarations, join
-from shardwright._sharded.sharders import ModuleSharder, sharder_for
+from shardwright._sharded.sharders import Sharder, sharder_for
 
 
 class Survey:
-    def __init__(self, root: nn.Module, sharders: list[ModuleSharder]) -> None:
+    def __init__(self, root: nn.Module, sharders: list[Sharder]) -> None:
         if not isinstance(root, nn.Module):
             raise ConfigError(f"the model is a {type(root).__name__}, not a torch.nn.Module.")
         if any(isinstance(module, ShardedCollection) for module in root.modules()):
@@ -23,31 +23,29 @@ class Survey:
         self.taken = list(_taken_modules(root, "", sharders, set()))
         """The outermost modules that have a sharder, each once, with its path and that sharder."""
         seen: set[nn.Module] = set()
-        collections = {
-            inner_path: inner
-            for path, module, _ in self.taken
-            for inner_path, inner in module.named_modules(seen, path)
-            if isinstance(inner, _Collection)
-        }
-        self.declarations = Declarations(collections)
-        self.weights = [
-            m._table_weight(config) for m in collections.values() for config in m._configs
-        ]
-        # A sharded copy shares its original's list of configs.
-        self._indices = {id(m._configs): index for index, m in enumerate(collections.values())}
+        collections: dict[str, _Collection[Any]] = {}
+        sharder_at: dict[str, Sharder] = {}
+        self.indices: dict[int, int] = {}
+        """The place among the collections of each module with tables of its own, by its `id`."""
+        for outer_path, outer, sharder in self.taken:
+            for path, module in outer.named_modules(seen, outer_path):
+                if (collection := sharder._as_collection(module, path)) is not None:
+                    self.indices[id(module)] = len(collections)
+                    collections[path], sharder_at[path] = collection, sharder
+        self.collections = list(collections.values())
+        self.declarations = Declarations(
+            collections, lambda path, weight: sharder_at[path]._table_options(weight)
+        )
+        self.weights = [m._table_weight(config) for m in self.collections for config in m._configs]
         self._check_parameters(root)
-
-    def index_of(self, collection: _Collection[Any]) -> int:
-        """A collection's place among the declarations, or that of its sharded copy."""
-        return self._indices[id(collection._configs)]
 
     def tables_of(self, module: nn.Module) -> dict[str, int]:
         """The indices of the tables within a module, by name, or by key where a name repeats."""
         tables = {
             index: self.declarations.tables[index]
             for inner in module.modules()
-            if isinstance(inner, _Collection)
-            for index in self.declarations.tables_of[self.index_of(inner)]
+            if id(inner) in self.indices
+            for index in self.declarations.tables_of[self.indices[id(inner)]]
         }
         uses = Counter(table.config.name for table in tables.values())
         return {t.key if uses[t.config.name] > 1 else t.config.name: i for i, t in tables.items()}
@@ -58,7 +56,8 @@ class Survey:
             if holders[id(weight)] > 1:
                 raise PlanError(
                     f'the weight of table "{table.key}" is tied to another layer, which a sharded '
-                    "table cannot be. To share a table, give it several feature_names."
+                    "table cannot be. To share a table, give it several feature_names. To keep a "
+                    "PyTorch layer dense, list it in its sharder's exclude."
                 )
         tables = set(map(id, self.weights))
         for name, parameter in root.named_parameters():
@@ -67,18 +66,22 @@ class Survey:
             if not updated and recorded_options(parameter) is not None:
                 raise PlanError(
                     f'apply_optimizer_in_backward was given "{name}", which is no sharded table, '
-                    "so nothing would update it. Give it to an ordinary optimizer."
+                    "so nothing would update it. Give it to an ordinary optimizer, or pass a "
+                    "sharder for its module."
                 )
 
 
 def _taken_modules(
-    module: nn.Module, path: str, sharders: list[ModuleSharder], seen: set[nn.Module]
-) -> Iterator[tuple[str, nn.Module, ModuleSharder]]:
+    module: nn.Module, path: str, sharders: list[Sharder], seen: set[nn.Module]
+) -> Iterator[tuple[str, nn.Module, Sharder]]:
     if module in seen:
         return
     seen.add(module)
-    if (sharder := sharder_for(type(module), sharders)) is not None:
+    willing = [sharder for sharder in sharders if not sharder._excludes(module)]
+    if (sharder := sharder_for(type(module), willing)) is not None:
         yield path, module, sharder
         return
     for name, child in module.named_children():
-        yield from _taken_modules(child, join(path, name), sharders, seen)
+        # A collection that stays dense reads its tables' weights itself.
+        if not (isinstance(module, _Collection) and name == module._tables_attribute):
+            yield from _taken_modules(child, join(path, name), sharders, seen)

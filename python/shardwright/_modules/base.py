@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
@@ -57,12 +57,19 @@ class _Collection(nn.Module, Generic[Config]):
             if not weight.is_meta:
                 initialize_weight(config, weight)
 
+    def _weight_key(self, config: Config) -> str:
+        """In this module's state dict."""
+        return f"{self._tables_attribute}.{config.name}.weight"
+
     def _table_module(self, config: Config, weight: torch.Tensor) -> nn.Module:
         raise NotImplementedError
 
+    def _table(self, config: Config) -> nn.Module:
+        table: nn.Module = getattr(self, self._tables_attribute)[config.name]
+        return table
+
     def _table_weight(self, config: Config) -> torch.Tensor:
-        weight: torch.Tensor = getattr(self, self._tables_attribute)[config.name].weight
-        return weight
+        return cast(torch.Tensor, self._table(config).weight)
 
     def _checked_lookups(
         self, batch: KeyedJaggedTensor, weighted: bool

@@ -7,15 +7,20 @@ import torch
 from shardwright._errors import BatchError
 from shardwright._modules.configs import TableConfig
 from shardwright._tensors.jagged import JaggedTensor
-from shardwright._tensors.keyed_jagged import KeyedJaggedTensor
+from shardwright._tensors.keyed_jagged import (
+    AnyKeyedJaggedTensor,
+    KeyedJaggedTensor,
+    check_one_stride,
+)
 
 
 def checked_bags(
     batch: KeyedJaggedTensor, features: list[str], weighted: bool
 ) -> dict[str, JaggedTensor]:
     """The bags of each key, with weights only if `weighted`."""
-    if not isinstance(batch, KeyedJaggedTensor):
+    if not isinstance(batch, AnyKeyedJaggedTensor):
         raise BatchError(f"the batch is a {type(batch).__name__}. Pass a KeyedJaggedTensor.")
+    check_one_stride(batch)
     keys, ids = batch.keys(), batch.values()
     _check_keys(keys, features)
     _check_integers("values", ids)
@@ -65,7 +70,7 @@ def _checked_lengths(batch: KeyedJaggedTensor) -> torch.Tensor:
         _check_integers("lengths", given)
     if offsets is not None:
         _check_integers("offsets", offsets)
-        _check_offsets(offsets, count)
+        check_offsets(offsets, count)
         if given is not None and not torch.equal(given.long(), offsets.long().diff()):
             raise BatchError("the batch's lengths disagree with its offsets. Pass one of them.")
     lengths = batch.lengths()
@@ -84,7 +89,7 @@ def _checked_lengths(batch: KeyedJaggedTensor) -> torch.Tensor:
     return lengths
 
 
-def _check_offsets(offsets: torch.Tensor, count: int) -> None:
+def check_offsets(offsets: torch.Tensor, count: int) -> None:
     if len(offsets) == 0 or offsets[0] != 0:
         raise BatchError("the batch's offsets do not start at 0. Put a 0 before the first bag.")
     if offsets[-1] != count:

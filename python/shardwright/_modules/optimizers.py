@@ -149,6 +149,11 @@ def apply_optimizer_in_backward(
 
 def recorded_options(parameter: torch.Tensor) -> dict[str, Any] | None:
     """The `fused_options` of the optimizer chosen for a parameter, by our function or PyTorch's."""
+    recorded = recorded_optimizer(parameter)
+    return None if recorded is None else fused_options(*recorded)
+
+
+def recorded_optimizer(parameter: torch.Tensor) -> tuple[type[Optimizer], dict[str, Any]] | None:
     classes = getattr(parameter, "_optimizer_classes", [])
     if not classes:
         return None
@@ -157,7 +162,7 @@ def recorded_options(parameter: torch.Tensor) -> dict[str, Any] | None:
             f"a table has {len(classes)} optimizers ({', '.join(c.__name__ for c in classes)}). "
             "Call apply_optimizer_in_backward once for each table."
         )
-    return fused_options(classes[0], vars(parameter)["_optimizer_kwargs"][0])
+    return classes[0], vars(parameter)["_optimizer_kwargs"][0]
 
 
 def fused_options(optimizer_class: type[Optimizer], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardwright._errors import BatchError, attempt
 from shardwright._sharded.buffers import to_array
-from shardwright._tensors.keyed_jagged import KeyedJaggedTensor
+from shardwright._tensors.keyed_jagged import AnyKeyedJaggedTensor, check_one_stride
 
 if TYPE_CHECKING:
     from shardwright._core import _Batch
@@ -21,15 +21,18 @@ def batch_arrays(batch: object, weighted: bool, rank: int) -> "_Batch | str":
 
 def learned_weights(batch: object, weighted: bool) -> torch.Tensor | None:
     """The batch's per-id weights, if they need gradients."""
-    if not (weighted and isinstance(batch, KeyedJaggedTensor) and torch.is_grad_enabled()):
+    if not (weighted and isinstance(batch, AnyKeyedJaggedTensor) and torch.is_grad_enabled()):
         return None
     weights = batch.weights_or_none()
     return weights if isinstance(weights, torch.Tensor) and weights.requires_grad else None
 
 
 def _arrays(batch: object, weighted: bool) -> "_Batch":
-    if not isinstance(batch, KeyedJaggedTensor):
+    if isinstance(batch, BatchError):  # From a module that builds the batch out of its arguments.
+        raise batch
+    if not isinstance(batch, AnyKeyedJaggedTensor):
         raise BatchError(f"it is a {type(batch).__name__}. Pass a KeyedJaggedTensor.")
+    check_one_stride(batch)
     lengths, offsets = batch.lengths_or_none(), batch.offsets_or_none()
     weights = batch.weights_or_none() if weighted else None
     return (

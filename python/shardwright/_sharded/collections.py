@@ -87,6 +87,8 @@ class ShardedCollection(_Collection[Any]):
     _engine: Engine | None = None
     _index: int
     """Among the engine's collections."""
+    _original_id: int
+    """The `id` of the module that this is a copy of."""
 
     def _bind(self, engine: Engine, index: int) -> None:
         self._engine, self._index = engine, index
@@ -96,7 +98,13 @@ class ShardedCollection(_Collection[Any]):
         modules = {
             tables[i].config.name: _Table(engine.arrays[i][0], tables[i].handle) for i in indices
         }
-        self.add_module(self._tables_attribute, nn.ModuleDict(modules).train(self.training))
+        self._hold_tables(modules)
+
+    def _drop_tables(self) -> None:
+        self.add_module(self._tables_attribute, nn.ModuleDict())
+
+    def _hold_tables(self, tables: dict[str, _Table]) -> None:
+        self.add_module(self._tables_attribute, nn.ModuleDict(tables).train(self.training))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         set_tables_trainable(self, requires_grad)
@@ -107,12 +115,24 @@ class ShardedCollection(_Collection[Any]):
         if self._engine is not None:
             raise ShardwrightError("a sharded table cannot be reset. Load a state dict instead.")
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _look_up(self, batch: object) -> tuple[_core.Call, list[torch.Tensor]]:
         if self._engine is None:
             raise ShardwrightError(
                 "this module works once DistributedModelParallel is constructed."
             )
         return self._engine.look_up(self._index, batch, self.training)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _sequences(self, features: KeyedJaggedTensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each feature's rows, and the lengths of its bags."""
+        call, rows = self._look_up(features)
+        # Not the batch's own lengths, since on_bad_id="skip" shortens bags.
+        given = features.lengths_or_none()
+        dtype = (features.offsets() if given is None else given).dtype
+        lengths = to_tensor(call.lengths(), "int64").to(rows[0].device, dtype)
+        by_feature = lengths.view(len(rows), len(lengths) // len(rows))
+        return list(zip(rows, by_feature, strict=True))
 
 
 class ShardedEmbeddingBagCollection(ShardedCollection, EmbeddingBagCollection):
@@ -123,41 +143,38 @@ class ShardedEmbeddingBagCollection(ShardedCollection, EmbeddingBagCollection):
 
 class ShardedEmbeddingCollection(ShardedCollection, EmbeddingCollection):
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        call, rows = self._look_up(features)
-        # Not the batch's own lengths, since on_bad_id="skip" shortens bags.
-        given = features.lengths_or_none()
-        dtype = (features.offsets() if given is None else given).dtype
-        lengths = to_tensor(call.lengths(), "int64").to(rows[0].device, dtype)
-        by_feature = lengths.view(len(rows), len(lengths) // len(rows))
-        return {
-            key: JaggedTensor(values, lengths=bags)
-            for key, values, bags in zip(self._keys, rows, by_feature, strict=True)
-        }
+        found = zip(self._keys, self._sequences(features), strict=True)
+        return {key: JaggedTensor(rows, lengths=lengths) for key, (rows, lengths) in found}
 
 
 def set_tables_trainable(module: nn.Module, trainable: bool) -> None:
     """`Module.requires_grad_` reaches only parameters, which sharded tables are not."""
-    for table in module.modules():
-        if isinstance(table, _Table):
-            table.requires_grad_(trainable)
+    for inner in module.modules():
+        if isinstance(inner, ShardedCollection) and inner._engine is not None:
+            for config in inner._configs:
+                inner._table(config).requires_grad_(trainable)
 
 
-def sharded_copy(module: _Collection[Any]) -> ShardedCollection:
+def sharded_collection(module: _Collection[Any]) -> ShardedCollection:
+    pooled = isinstance(module, EmbeddingBagCollection)
+    sharded = ShardedEmbeddingBagCollection if pooled else ShardedEmbeddingCollection
+    return sharded_copy(module, sharded)
+
+
+def sharded_copy(module: nn.Module, sharded: type) -> ShardedCollection:
     """A module with the same attributes, children and hooks, and no tables until it is bound."""
     unsharded: type = type(module)
-    copy = nn.Module.__new__(_sharded_type(unsharded))
+    copy: ShardedCollection = nn.Module.__new__(_sharded_type(unsharded, sharded))
     for name, value in vars(module).items():
         vars(copy)[name] = value.copy() if isinstance(value, dict | set) else value
-    copy.add_module(module._tables_attribute, nn.ModuleDict())
-    copy.unsharded_module_type = unsharded
+    copy._drop_tables()
+    copy.unsharded_module_type, copy._original_id = unsharded, id(module)
     return copy
 
 
 @cache
-def _sharded_type(unsharded: type[nn.Module]) -> type[ShardedCollection]:
+def _sharded_type(unsharded: Any, sharded: Any) -> Any:
     """For a user's subclass, one whose `super().forward` is the sharded look-up."""
-    pooled = issubclass(unsharded, EmbeddingBagCollection)
-    sharded = ShardedEmbeddingBagCollection if pooled else ShardedEmbeddingCollection
     if issubclass(sharded, unsharded):
         return sharded
     return type(f"Sharded{unsharded.__name__}", (unsharded, sharded), {})

@@ -1,7 +1,7 @@
 """A model's collections and tables, in the terms that the engine is built from."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from shardwright._errors import PlanError
 from shardwright._layout import encode
 from shardwright._modules.base import _Collection
 from shardwright._modules.configs import EmbeddingBagConfig, TableConfig, torch_dtype
-from shardwright._modules.optimizers import fused_options, recorded_options
+from shardwright._modules.optimizers import fused_options
 
 DEFAULT_OPTIONS = fused_options(torch.optim.SGD, {"lr": 0.01})
 
@@ -42,7 +42,12 @@ class TableDeclaration:
 class Declarations:
     """Every table of a model, numbered in the order of its modules and then of their configs."""
 
-    def __init__(self, collections: Mapping[str, _Collection[Any]]) -> None:
+    def __init__(
+        self,
+        collections: Mapping[str, _Collection[Any]],
+        chosen_options: Callable[[str, torch.Tensor], dict[str, Any] | None],
+    ) -> None:
+        """`chosen_options` takes a collection's path and the weight of one of its tables."""
         self.tables: list[TableDeclaration] = []
         self.collection_specs: list[dict[str, Any]] = []
         self.tables_of: list[range] = []
@@ -56,7 +61,8 @@ class Declarations:
                 # Not the key: initial weights must not depend on what a module is called.
                 stream = f"{config.name}.{seen[config.name]}"
                 seen[config.name] += 1
-                self.tables.append(_declare_table(key, stream, path, module, config))
+                chosen = chosen_options(path, module._table_weight(config))
+                self.tables.append(_declare_table(key, stream, path, module, config, chosen))
             self.tables_of.append(range(first, len(self.tables)))
             self.collection_specs.append(_collection_spec(path, module, first))
         self._index = {join(t.module_path, t.config.name): i for i, t in enumerate(self.tables)}
@@ -113,7 +119,12 @@ class Declarations:
 
 
 def _declare_table(
-    key: str, stream: str, path: str, module: _Collection[Any], config: TableConfig
+    key: str,
+    stream: str,
+    path: str,
+    module: _Collection[Any],
+    config: TableConfig,
+    chosen: dict[str, Any] | None,
 ) -> TableDeclaration:
     weight, shape = module._table_weight(config), (config.num_embeddings, config.embedding_dim)
     if weight.shape != shape:
@@ -125,7 +136,6 @@ def _declare_table(
             f'table "{key}" has an init_fn, which needs the whole table, but is on the meta '
             "device. Build it on the CPU, or use weight_init_min and weight_init_max."
         )
-    chosen = recorded_options(weight)
     options = chosen or DEFAULT_OPTIONS
     spec = {
         "name": key,
@@ -138,7 +148,7 @@ def _declare_table(
         "initial_state": options.get("initial_accumulator_value", 0.0),
     }
     handle = nn.Parameter(torch.empty(0, device="cpu"), weight.requires_grad)
-    weight_key = join(path, module._tables_attribute, config.name, "weight")
+    weight_key = join(path, module._weight_key(config))
     return TableDeclaration(key, path, weight_key, config, options, bool(chosen), handle, spec)
 
 

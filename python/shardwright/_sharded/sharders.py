@@ -8,12 +8,12 @@ from torch import nn
 
 from shardwright._layout import Layout
 from shardwright._modules.base import _Collection
-from shardwright._modules.collections import EmbeddingBagCollection, EmbeddingCollection
-from shardwright._sharded.collections import ShardedCollection, sharded_copy
+from shardwright._modules.optimizers import recorded_options
+from shardwright._sharded.collections import ShardedCollection, sharded_collection
 
 
-class ModuleSharder:
-    """A subclass sets `module_type`: a collection, a subclass of one, or a module holding some."""
+class Sharder:
+    """Knows our own collections. The public sharders add other modules by the private methods."""
 
     module_type: type[nn.Module]
 
@@ -29,30 +29,39 @@ class ModuleSharder:
 
         An override calls this one, and may change or wrap what it returns.
         """
-        return _with_sharded_collections(module)
+        return self._with_sharded_collections(module)
 
     def reshard(self, module: nn.Module, plan: Mapping[str, Layout]) -> None:
         """Called on every rank after tables of `module` have moved, with all of their layouts."""
 
+    def _module_types(self) -> list[type]:
+        return [self.module_type]
 
-class EmbeddingBagCollectionSharder(ModuleSharder):
-    module_type = EmbeddingBagCollection
+    def _excludes(self, module: nn.Module) -> bool:
+        return False
+
+    def _as_collection(self, module: nn.Module, path: str) -> _Collection[Any] | None:
+        """What declares the module's own tables, if it has any."""
+        return module if isinstance(module, _Collection) else None
+
+    def _sharded(self, module: nn.Module) -> nn.Module:
+        """The sharded copy of a module that has tables of its own. Any other stays as it is."""
+        return sharded_collection(module) if isinstance(module, _Collection) else module
+
+    def _table_options(self, weight: torch.Tensor) -> dict[str, Any] | None:
+        """The param group of the optimizer that the user chose for a table."""
+        return recorded_options(weight)
+
+    def _with_sharded_collections(self, module: nn.Module) -> nn.Module:
+        if not isinstance(module, ShardedCollection):
+            module = self._sharded(module)
+        for name, child in module._modules.items():
+            if child is not None:
+                module._modules[name] = self._with_sharded_collections(child)
+        return module
 
 
-class EmbeddingCollectionSharder(ModuleSharder):
-    module_type = EmbeddingCollection
-
-
-def sharder_for(module_type: type, sharders: list[ModuleSharder]) -> ModuleSharder | None:
+def sharder_for(module_type: type, sharders: list[Sharder]) -> Sharder | None:
     """The first of those whose type is the nearest base of the given one."""
-    matches = (s for base in module_type.__mro__ for s in sharders if s.module_type is base)
-    return next(matches, None)
-
-
-def _with_sharded_collections(module: nn.Module) -> nn.Module:
-    if isinstance(module, _Collection) and not isinstance(module, ShardedCollection):
-        module = sharded_copy(module)
-    for name, child in module._modules.items():
-        if child is not None:
-            module._modules[name] = _with_sharded_collections(child)
-    return module
+    types = [(sharder, sharder._module_types()) for sharder in sharders]
+    return next((s for base in module_type.__mro__ for s, taken in types if base in taken), None)

@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from shardwright._errors import BatchError, ConfigError
 from shardwright._tensors.container import Device, position_of
 from shardwright._tensors.jagged import Bags, JaggedTensor
+
+_ONE_STRIDE = (
+    "a batch size for each key (stride_per_key_per_rank, unequal stride_per_key, "
+    "inverse_indices) is not supported. Give every key one bag for each sample."
+)
 
 
 class KeyedJaggedTensor(Bags):
@@ -40,10 +45,7 @@ class KeyedJaggedTensor(Bags):
     ) -> None:
         uneven = stride_per_key is not None and len(set(stride_per_key)) > 1
         if uneven or stride_per_key_per_rank is not None or inverse_indices is not None:
-            raise ConfigError(
-                "a batch size for each key (stride_per_key_per_rank, unequal stride_per_key, "
-                "inverse_indices) is not supported. Give every key one bag for each sample."
-            )
+            raise ConfigError(_ONE_STRIDE)
         super().__init__(values, weights, lengths, offsets)
         self._keys = keys
         self._stride = stride
@@ -248,3 +250,22 @@ class KeyedJaggedTensor(Bags):
             )
             for start, stop in pairwise(edges)
         ]
+
+
+class _ByAccessors(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return hasattr(type(value), "lengths_or_none") and hasattr(type(value), "stride_per_key")
+
+
+if TYPE_CHECKING:
+    AnyKeyedJaggedTensor = KeyedJaggedTensor
+else:
+
+    class AnyKeyedJaggedTensor(metaclass=_ByAccessors):
+        """For `isinstance`: ours, or a batch with the same accessors, as TorchRec's is."""
+
+
+def check_one_stride(batch: KeyedJaggedTensor) -> None:
+    """Ours cannot be built otherwise."""
+    if batch.variable_stride_per_key() or getattr(batch, "_inverse_indices", None) is not None:
+        raise BatchError(_ONE_STRIDE)
