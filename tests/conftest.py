@@ -1,6 +1,7 @@
 """Runs the body of a test marked `ranks(n, ...)` on every rank of a world of each size n."""
 
 import inspect
+import os
 
 import pytest
 
@@ -10,6 +11,7 @@ POOL = pytest.StashKey[Pool]()
 
 
 def pytest_configure(config):
+    os.environ["SHARDWRIGHT_CALIBRATION"] = ""  # Plans must not depend on this machine's.
     config.addinivalue_line("markers", "ranks(*sizes): run on every rank of worlds of these sizes")
     config.stash[POOL] = Pool()
     config.add_cleanup(config.stash[POOL].stop)

@@ -47,6 +47,9 @@ _NAMES_BY_MODULE = {
     "_modules.optimizers": ["RowWiseAdagrad", "apply_optimizer_in_backward"],
     "_model.parallel": ["DistributedModelParallel"],
     "_model.pipeline": ["TrainPipelineSparseDist"],
+    "_model.planner": ["EmbeddingShardingPlanner"],
+    "_model.rebalancer": ["AutoRebalancer"],
+    "_planning.settings": ["ParameterConstraints", "Topology"],
     "_model.reports": ["ReshardReport"],
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
@@ -98,6 +101,8 @@ if TYPE_CHECKING:
     from shardwright._layout import table_wise as table_wise
     from shardwright._model.parallel import DistributedModelParallel as DistributedModelParallel
     from shardwright._model.pipeline import TrainPipelineSparseDist as TrainPipelineSparseDist
+    from shardwright._model.planner import EmbeddingShardingPlanner as EmbeddingShardingPlanner
+    from shardwright._model.rebalancer import AutoRebalancer as AutoRebalancer
     from shardwright._model.reports import ReshardReport as ReshardReport
     from shardwright._modules.collections import EmbeddingBagCollection as EmbeddingBagCollection
     from shardwright._modules.collections import EmbeddingCollection as EmbeddingCollection
@@ -109,6 +114,8 @@ if TYPE_CHECKING:
     from shardwright._modules.optimizers import (
         apply_optimizer_in_backward as apply_optimizer_in_backward,
     )
+    from shardwright._planning.settings import ParameterConstraints as ParameterConstraints
+    from shardwright._planning.settings import Topology as Topology
     from shardwright._tensors.jagged import JaggedTensor as JaggedTensor
     from shardwright._tensors.keyed import KeyedTensor as KeyedTensor
     from shardwright._tensors.keyed_jagged import KeyedJaggedTensor as KeyedJaggedTensor

@@ -12,6 +12,8 @@ from typing import Any, Final, Self
 
 from shardwright import _core
 from shardwright._errors import PlanError
+from shardwright._report import page
+from shardwright._report.estimate import Estimate
 
 _PLAN_VERSION = 1
 
@@ -116,7 +118,10 @@ def grid_shard(host_indexes: Sequence[int]) -> Recipe:
 
 
 class ShardingPlan(Mapping[str, Layout]):
-    """A layout for each table. It compares with `==`, and prints as a table."""
+    """A layout for each table. It compares with `==`, prints as a table, and draws itself."""
+
+    estimate: Estimate | None = None
+    """What the planner expects of it, and why it chose each layout, if a planner made it."""
 
     def __init__(self, layouts: Mapping[str, Layout]) -> None:
         self._layouts = dict(layouts)
@@ -149,6 +154,15 @@ class ShardingPlan(Mapping[str, Layout]):
         tables = [{"name": name, **encode(name, layout)} for name, layout in self.items()]
         return _core.normalize_plan(json.dumps({"version": _PLAN_VERSION, "tables": tables}))
 
+    def to_html(self) -> str:
+        """A page that needs no other file: each table's tiles, and any estimate."""
+        return page.document(json.loads(self.to_json()), self.estimate)
+
+    def _repr_html_(self) -> str | None:
+        if not all(isinstance(layout, Layout) for layout in self.values()):
+            return None
+        return page.fragment(json.loads(self.to_json()), self.estimate)
+
     @classmethod
     def from_json(cls, text: str) -> Self:
         # Editors on Windows start a file with a byte-order mark.
@@ -156,6 +170,15 @@ class ShardingPlan(Mapping[str, Layout]):
         return cls(
             {table["name"]: Layout([*map(_decode_band, table["bands"])]) for table in tables}
         )
+
+
+def decode_report(text: str) -> ShardingPlan:
+    """The planner's answer."""
+    report = json.loads(text)
+    tables = report["plan"]["tables"]
+    plan = ShardingPlan({t["name"]: Layout([*map(_decode_band, t["bands"])]) for t in tables})
+    plan.estimate = Estimate.from_report(report)
+    return plan
 
 
 def _describe(name: str, layout: Layout | Recipe) -> list[tuple[str, str, str, str, str]]:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,8 @@ from cli.running import DATA, needs_data, shardwright, train
 from shardwright._cli.demo import compare
 from shardwright._cli.failure import RunError
 from shardwright._cli.job import Result
+
+CALIBRATION = Path(__file__).parents[1] / "formats" / "calibration-v1.json"
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +50,19 @@ def test_workers_and_layouts_do_not_change_the_result(small_run, alone, plan_fil
     # Leaving a replicated layout moves nothing, as each rank has all of the rows.
     assert [r["bytes_moved"] > 0 for r in result["reshards"]] == [True, False, True, True, True]
     assert log.count("Before:") == log.count("After:") == 5
+
+
+def test_auto_leaves_a_poor_layout_and_keeps_a_good_one(small_run, alone, tmp_path, monkeypatch):
+    # The tables are so small that a step's fixed costs would hide any gain.
+    calibration = json.loads(CALIBRATION.read_text())
+    calibration["nanoseconds"] |= {"step": 0, "peer": 0}
+    (tmp_path / "costs.json").write_text(json.dumps(calibration))
+    monkeypatch.setenv("SHARDWRIGHT_CALIBRATION", str(tmp_path / "costs.json"))
+    flags = ["--reshard=0:column_wise", "--reshard=15:auto", "--reshard=25:auto"]
+    result, log = train(*small_run, *flags)
+    assert result["loss"] == pytest.approx(alone["loss"], abs=1e-5)
+    assert [r["bytes_moved"] > 0 for r in result["reshards"][1:]] == [True, False]
+    assert "After step 25, the planner kept the plan" in log
 
 
 def test_a_plan_with_a_gap_is_refused_before_training(small_run, plan_file):

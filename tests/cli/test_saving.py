@@ -51,7 +51,7 @@ run_on_workers(work, 2)
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does(saved_run, plan_file, tmp_path):
     flags = [*saved_run.flags, f"--out={tmp_path / 'model'}", "--resume"]
-    flags += [f"--reshard=5:{plan_file()}", "--reshard=13:column_wise", "--reshard=20:row_wise"]
+    flags += [f"--reshard=5:{plan_file()}", "--reshard=13:auto", "--reshard=20:row_wise"]
     command = [sys.executable, "-c", DIES_AFTER_A_SAVE, "train", *flags, "--save-every=13"]
     first = subprocess.run([*command, "--workers=3"], capture_output=True, text=True, timeout=240)
     assert first.returncode == 1

@@ -13,7 +13,7 @@ from support.tables import Table, altered
 from support.twins import Twins, linear_loss
 from support.world import gather, rank, world_size
 
-FORWARD = {"route", "exchange_ids", "look_up", "exchange_rows", "assemble"}
+FORWARD = {"route", "exchange_ids", "look_up", "exchange_rows", "assemble", "count_ids"}
 BACKWARD = {"pack_gradients", "exchange_gradients", "reduce", "update"}
 # Only row-wise Adagrad on column tiles has it.
 NORMS = {"exchange_norms"}

@@ -15,6 +15,7 @@ use crate::arguments::{BatchArgument, Interval, borrowed, given, hyperparameters
 use crate::checkpoint::{CheckedLoad, Checkpoint, SaveArgument, Snapshot};
 use crate::errors::{ShardwrightError, to_python};
 use crate::memory::{Array, Memory};
+use crate::planner::bad_argument;
 use crate::store::PythonStore;
 use crate::wire::{Interruption, PythonWire};
 
@@ -242,10 +243,8 @@ impl Engine {
     }
 
     fn begin_move(&self, py: Python<'_>, request: &Bound<'_, PyAny>) -> PyResult<ProgressResult> {
-        let request = given::<Vec<u8>>(request, Error::Plan).and_then(|json| {
-            serde_json::from_slice::<(_, Pace)>(&json)
-                .map_err(|e| Error::Plan(format!("bad argument: {e}.")))
-        });
+        let request = given::<Vec<u8>>(request, Error::Plan)
+            .and_then(|json| serde_json::from_slice::<(_, Pace)>(&json).map_err(bad_argument));
         self.with(py, |engine| engine.begin_move(request).map(progress))
     }
 
@@ -254,6 +253,16 @@ impl Engine {
         let show =
             |fraction| drop(self.interruption.guard(|py| show.call1(py, (fraction,)).map(drop)));
         self.with(py, |engine| engine.advance_move(&show).map(progress))
+    }
+
+    fn replan(&self, py: Python<'_>, request: &Bound<'_, PyAny>) -> PyResult<String> {
+        let request = given::<Vec<u8>>(request, Error::Plan)
+            .and_then(|json| serde_json::from_slice(&json).map_err(bad_argument));
+        self.with(py, |engine| Ok(json!(engine.replan(request)?).to_string()))
+    }
+
+    fn is_moving(&self, py: Python<'_>) -> PyResult<bool> {
+        self.with(py, |engine| Ok(engine.is_moving()))
     }
 
     fn end_move(&self, py: Python<'_>) -> PyResult<()> {

@@ -6,6 +6,7 @@ mod checkpoint;
 mod engine;
 mod errors;
 mod memory;
+mod planner;
 mod store;
 mod tensor_file;
 mod wire;
@@ -28,6 +29,8 @@ mod _core {
     };
     #[pymodule_export]
     use crate::memory::Memory;
+    #[pymodule_export]
+    use crate::planner::{calibrate, calibration_path, plan};
     #[pymodule_export]
     use crate::tensor_file::TensorFile;
 

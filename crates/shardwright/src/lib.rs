@@ -41,6 +41,7 @@ pub mod internal {
     pub use crate::layout::{Device, Layout, Owner, PlanFile, Recipe, Rect, World};
     pub use crate::memory::{Buffer, Matrix, MatrixMut, Span};
     pub use crate::peers::{Ticket, Wire};
+    pub use crate::planner::{Probe, Question, calibrate, calibration_path};
     pub use crate::route::{Batch, Call, Collection, Integers, OnBadId, RawBatch, Routes};
     pub use crate::store::{Area, Holding, Lookup, MappedStore, Store, Strip, Update};
     pub use crate::table::{Array, ElementType, Extent, Hyperparameters, Optimizer, Table};

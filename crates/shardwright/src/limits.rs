@@ -18,3 +18,6 @@ pub const MAX_MANIFEST_BYTES: usize = 256 << 20;
 
 /// Bytes in the header of a safetensors file. It is that format's own limit.
 pub const MAX_HEADER_BYTES: usize = 100_000_000;
+
+/// Ranks that the planner is asked about. Its work grows with tables times ranks.
+pub const MAX_PLANNED_RANKS: usize = 1 << 14;

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from shardwright._cli.plan_flags import add_calibrate_flags, add_plan_flags
 from shardwright._cli.reshards import LAYOUT_NAMES
 from shardwright._errors import ConfigError
 
@@ -49,6 +50,8 @@ def parse_arguments(argv: Sequence[str] | None) -> Namespace:
     _add_export_flags(
         add_command("export", "Write a checkpoint's weights as one safetensors file.")
     )
+    add_plan_flags(add_command("plan", "Plan a list of tables, and show why."), _whole_number(1))
+    add_calibrate_flags(add_command("calibrate", "Measure this machine's costs for the planner."))
     return parser.parse_args(argv)
 
 

@@ -21,7 +21,8 @@ from shardwright._layout import (
 class Reshard:
     step: int
     layout_name: str
-    plan: Mapping[str, Layout | Recipe]
+    plan: Mapping[str, Layout | Recipe] | None
+    """None leaves it to the planner."""
 
 
 def _spread_whole_tables(tables: Sequence[Table], ranks: int) -> dict[str, Recipe]:
@@ -35,11 +36,12 @@ def _spread_whole_tables(tables: Sequence[Table], ranks: int) -> dict[str, Recip
     return plan
 
 
-_PLANS: dict[str, Callable[[Sequence[Table], int], Mapping[str, Layout | Recipe]]] = {
+_PLANS: dict[str, Callable[[Sequence[Table], int], Mapping[str, Layout | Recipe] | None]] = {
     "table_wise": _spread_whole_tables,
     "row_wise": lambda tables, _: {table.name: row_wise() for table in tables},
     "column_wise": lambda tables, _: {table.name: column_wise() for table in tables},
     "data_parallel": lambda tables, _: {table.name: data_parallel() for table in tables},
+    "auto": lambda *_: None,
 }
 LAYOUT_NAMES = f"{', '.join(_PLANS)} or a plan file"
 

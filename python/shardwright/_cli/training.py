@@ -67,7 +67,7 @@ def _plan_at_start(job: Job) -> dict[str, object]:
                 raise sw.PlanError(f"{flag}: {error}") from error
             say(f"Leaving out {flag}, which is past and does not fit these workers: {error}")
         else:
-            plan |= reshard.plan if is_passed else {}
+            plan |= reshard.plan if is_passed and reshard.plan else {}
     return plan
 
 
@@ -78,11 +78,14 @@ def _reshard_at(step: int, job: Job, model: sw.DistributedModelParallel) -> list
 def _reshard(model: sw.DistributedModelParallel, reshard: Reshard) -> ReshardResult:
     before = model.plan
     report = model.reshard(reshard.plan)
-    say(
-        f"\nAfter step {reshard.step}, resharded to {reshard.layout_name}: "
-        f"{report.bytes_moved:,} bytes moved, in a pause of {report.seconds * 1000:.1f} ms.\n"
-        f"Before:\n{indented(before)}\nAfter:\n{indented(model.plan)}"
-    )
+    if reshard.plan is None and not report.tables:
+        say(f"\nAfter step {reshard.step}, the planner kept the plan: no move would pay.")
+    else:
+        say(
+            f"\nAfter step {reshard.step}, resharded to {reshard.layout_name}: "
+            f"{report.bytes_moved:,} bytes moved, in a pause of {report.seconds * 1000:.1f} ms.\n"
+            f"Before:\n{indented(before)}\nAfter:\n{indented(model.plan)}"
+        )
     return ReshardResult(reshard.step, report.bytes_moved, report.seconds)
 
 

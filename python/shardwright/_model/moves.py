@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from numbers import Integral
 from typing import NamedTuple
@@ -37,12 +38,9 @@ class ReshardHandle:
         started = time.perf_counter_ns()
         self._engine, self._tell_sharders = engine, tell_sharders
         request = attempt(lambda: _request(engine, plan, module_path, pace))
-        try:
-            self._slices_done, self._slices, self._bytes, self._tables = engine.core.begin_move(
-                request
-            )
-        except _core.ContactLost as error:
-            raise ReshardError(str(error)) from None
+        with lost_contact_fails_the_move():
+            progress = engine.core.begin_move(request)
+        self._slices_done, self._slices, self._bytes, self._tables = progress
         self._over = False
         self._last_step: int | None = None
         self._nanoseconds = 0
@@ -76,7 +74,8 @@ class ReshardHandle:
         """Collective. Stops at the layout reached, which `model.plan` shows."""
         if not self._over:
             self._agree("cancelling a reshard", 0)
-            self._end()
+            self._engine.core.end_move()
+            self._over = True
         return self.report
 
     def _step(self) -> None:
@@ -95,14 +94,14 @@ class ReshardHandle:
                 self._slices_done, _, self._bytes, _ = self._engine.core.advance_move(show_slice)
                 self._last_step = self._engine.steps
         except BaseException as error:
-            if not isinstance(error, _core.BatchError):  # A mismatched call changes nothing.
-                self._end()
+            if not isinstance(error, ShardwrightError):  # Such as Ctrl-C, which cancels.
+                self._engine.core.end_move()
+            self._over = not self._engine.core.is_moving()
             # The move's error is the one that every rank has, so it must be the one raised.
             if self._slices_done > before and (problem := attempt(tell_sharders)):
                 error.add_note(f"A sharder's reshard then failed on this rank: {problem}")
             raise
-        if self._slices_done == self._slices:
-            self._end()
+        self._over = not self._engine.core.is_moving()
         problem = attempt(tell_sharders)
         if problem is not None:
             problem = f"the tables moved, but a sharder's reshard failed: {problem}"
@@ -110,16 +109,16 @@ class ReshardHandle:
         self._nanoseconds = max(self._agree("the end of a slice", problem or self._own_nanoseconds))
 
     def _agree(self, name: str, number: int | str) -> list[int]:
-        try:
-            return self._engine.core.agree(name, number)
-        except _core.BatchError:
-            raise
-        except ShardwrightError as error:
-            raise ReshardError(str(error)) from None
+        with lost_contact_fails_the_move():
+            return self._engine.core.agree(name, number, ReshardError)
 
-    def _end(self) -> None:
-        self._over = True
-        self._engine.core.end_move()
+
+@contextmanager
+def lost_contact_fails_the_move() -> Iterator[None]:
+    try:
+        yield
+    except _core.ContactLost as error:
+        raise ReshardError(str(error)) from None
 
 
 def _request(engine: Engine, plan: object, module_path: str | None, pace: Pace) -> bytes:

@@ -19,6 +19,7 @@ from shardwright._model import trees
 from shardwright._model.dense import dense_digest, replicate
 from shardwright._model.moves import Pace, ReshardHandle
 from shardwright._model.options import Options
+from shardwright._model.replanning import Replan, rank_to_drain, replan, replan_within
 from shardwright._model.reports import ReshardReport, Stats
 from shardwright._model.sharding import shard, tell_sharders
 from shardwright._model.world import World
@@ -162,7 +163,7 @@ class DistributedModelParallel(nn.Module):
 
     def reshard(
         self,
-        plan: Mapping[str, Any],
+        plan: Mapping[str, Any] | None = None,
         sharded_module_fqn: str | None = None,
         *,
         max_extra_bytes: int | None = None,
@@ -170,7 +171,8 @@ class DistributedModelParallel(nn.Module):
         """Collective. Moves tables and their optimizer state to new layouts, bit for bit.
 
         A table that `plan` leaves out stays put. With `sharded_module_fqn`, the plan's keys are
-        those of that module's tables.
+        those of that module's tables. With no plan, one is made from the measured traffic, and
+        nothing moves unless that pays.
 
         Without `max_extra_bytes` the move is atomic. With it, the move goes in slices, so that no
         rank needs more than that beyond the larger of what it holds before and after.
@@ -180,7 +182,7 @@ class DistributedModelParallel(nn.Module):
         return self._begin_move(plan, sharded_module_fqn, pace).finish()
 
     def begin_reshard(
-        self, plan: Mapping[str, Any], *, bytes_per_step: int | None = None
+        self, plan: Mapping[str, Any] | None = None, *, bytes_per_step: int | None = None
     ) -> ReshardHandle:
         """Collective. Starts a move that takes one slice at the start of each training step.
 
@@ -191,10 +193,20 @@ class DistributedModelParallel(nn.Module):
         self._gradual_move = self._begin_move(plan, None, pace)
         return self._gradual_move
 
+    def drain(self, rank: int, *, max_extra_bytes: int | None = None) -> ReshardReport:
+        """Collective. Moves every tile off a rank, replicas included. It still trains its batches.
+
+        Plans that the model makes leave the rank empty, until a plan of yours gives it a tile.
+        """
+        plan = replan(self._engine, lambda: Replan({}, rank_to_drain(rank)))
+        return self.reshard(plan, max_extra_bytes=max_extra_bytes)
+
     def _reshard(self, plan: Mapping[str, Any], *, slices: int) -> ReshardReport:
         return self._begin_move(plan, None, Pace("slices", slices)).finish()
 
     def _begin_move(self, plan: object, module_path: str | None, pace: Pace) -> ReshardHandle:
+        if plan is None:
+            plan, module_path = replan_within(self._engine, module_path), None
         tell = partial(tell_sharders, self._engine, self._sharded_modules, self._sharders)
         return ReshardHandle(self._engine, plan, module_path, pace, tell)
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from shardwright import _core
-from shardwright._errors import ConfigError, PlanError, ShardwrightError, attempt
+from shardwright._errors import ConfigError, PlanError, attempt
 from shardwright._layout import ShardingPlan
 from shardwright._model.dense import materialize
 from shardwright._model.options import Options
@@ -60,12 +60,8 @@ def shard(
     survey, engine = _build_engine(root, world, options)
     with _restored_on_error(root):
         outcome = attempt(lambda: _replace_modules(root, survey, engine, world.env))
-        try:
-            engine.core.agree("the sharders' work", outcome if isinstance(outcome, str) else 0)
-        except _core.ContactLost:
-            raise
-        except ShardwrightError as error:
-            raise PlanError(str(error)) from None
+        problem = outcome if isinstance(outcome, str) else 0
+        engine.core.agree("the sharders' work", problem, PlanError)
     root, modules = cast(tuple[nn.Module, list[ShardedModule]], outcome)
     for parameter in (*survey.weights, *root.parameters()):
         vars(parameter)["_shardwright_sharded"] = True

@@ -78,6 +78,7 @@ impl Engine {
         }
         let parts = unpack(plan, rank, &shares, &inbox, stepping.len());
         let (targets, mut updates) = self.group_by_row(parts, &settings);
+        self.traffic.count_updates(rank, &targets, &updates);
         let by_device = || {
             let counts = Device::ALL.map(|d| targets.iter().filter(|t| t.tile.device == d).count());
             (Device::ALL.into_iter().zip(counts))

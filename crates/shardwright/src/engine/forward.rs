@@ -63,7 +63,10 @@ impl Engine {
                 // Only some ranks had the batch prefetched, so all start again without.
                 request = engine.request(&operation, mode, &raw)?;
             }
-            engine.respond(request.expect("no rank announces a prefetched batch twice"))
+            let request = request.expect("no rank announces a prefetched batch twice");
+            let (call, outputs) = engine.respond(request)?;
+            engine.traffic.count_call(mode.collection, &call, mode.records_gradients);
+            Ok((call, outputs))
         })
     }
 
@@ -166,6 +169,7 @@ impl Engine {
         assemble(self.path, &outgoing, layouts, &replies, windows);
         let mut call = outgoing.call;
         call.rows_of_ids = outputs.split_off(call.output_count());
+        self.meter.enter(Phase::CountIds);
         self.count_ids(&call);
         Ok((call, outputs))
     }

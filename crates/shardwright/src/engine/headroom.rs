@@ -18,6 +18,14 @@ pub(super) struct Headroom {
 }
 
 impl Headroom {
+    /// This rank's even part of what is free on a device. 0 where the system does not say.
+    pub fn share_of_free_bytes(&self, device: Device) -> f64 {
+        let sharers = |id| self.allowances_by_rank.iter().filter(|ids| ids.contains(&id)).count();
+        let shares =
+            self.allowances(device).into_iter().map(|a| a.free_bytes / sharers(a.id).max(1));
+        shares.min().unwrap_or(0) as f64
+    }
+
     /// Those of all this rank's allowances.
     pub fn ids(&self) -> Vec<u64> {
         let all = CHECKED_DEVICES.into_iter().flat_map(|device| self.allowances(device));

@@ -11,6 +11,7 @@ mod lookups;
 mod moving;
 mod norms;
 mod outgoing;
+mod planning;
 mod restore;
 mod save;
 mod setup;
@@ -19,12 +20,14 @@ mod state;
 mod stats;
 #[cfg(test)]
 mod tests;
+mod traffic;
 
 use std::sync::Arc;
 
 pub use backward::Recorded;
 pub use forward::{Mode, Request};
 pub use moving::{Pace, Progress};
+pub use planning::Replan;
 pub use restore::{LoadRequest, Matching};
 pub use save::{SaveRequest, Snapshot};
 pub use setup::{ExtraStores, Setup};
@@ -99,6 +102,11 @@ pub struct Engine {
     moving: Option<moving::Move>,
     prefetches: u64,
     meter: stats::Meter,
+    traffic: traffic::Traffic,
+    /// The model's.
+    device: Device,
+    /// Ranks that the planner keeps empty.
+    drained: Vec<usize>,
 }
 
 impl Engine {

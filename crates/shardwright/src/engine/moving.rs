@@ -110,12 +110,21 @@ impl Engine {
         self.moving = None;
     }
 
-    fn resolve(&self, recipes: &[Option<Value>]) -> Result<Vec<Layout>> {
+    pub fn is_moving(&self) -> bool {
+        self.moving.is_some()
+    }
+
+    pub(super) fn check_no_move(&self) -> Result<()> {
         ensure!(
-            self.moving.is_none(),
+            !self.is_moving(),
             Reshard,
             "another move is under way. Call finish() or cancel() on its handle first."
         );
+        Ok(())
+    }
+
+    fn resolve(&self, recipes: &[Option<Value>]) -> Result<Vec<Layout>> {
+        self.check_no_move()?;
         let resolve = |((table, present), recipe): ((&Table, &Layout), &Option<Value>)| {
             let Some(json) = recipe else { return Ok(present.clone()) };
             let layout = Recipe::from_json(json, table)?.resolve(

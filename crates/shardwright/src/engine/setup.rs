@@ -7,15 +7,16 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::headroom::{CHECKED_DEVICES, Headroom, bytes_by_rank};
+use super::planning::first_plan;
 use super::stats::Meter;
+use super::traffic::Traffic;
 use super::{Engine, Plan};
 use crate::digest::digest;
 use crate::error::{Error, Result};
 use crate::kernel::VectorPath;
-use crate::layout::{Device, Layout, Recipe, World};
+use crate::layout::{Device, Layout, World};
 use crate::memory::Folder;
 use crate::peers::{Operation, Peers, Wire};
-use crate::planner;
 use crate::route::{Collection, OnBadId};
 use crate::store::{MappedStore, SsdStore, Store, Stores};
 use crate::table::Table;
@@ -26,7 +27,7 @@ const CONSTRUCTION: &str = "the construction of a sharded model";
 pub struct Setup {
     pub tables: Vec<Table>,
     pub collections: Vec<Collection>,
-    /// For each table, a [`Recipe`] as JSON, or none to have one planned.
+    /// For each table, a recipe as JSON, or none to have one planned.
     pub recipes: Vec<Option<Value>>,
     /// For tiles that name none.
     pub device: Device,
@@ -90,7 +91,8 @@ impl Engine {
             stores.insert(Device::Ssd, Box::new(SsdStore::new(tables.clone(), path, folder)));
         }
         extra_stores(&tables).into_iter().for_each(|(device, store)| stores.insert(device, store));
-        let layouts = first_plan(&setup, world).and_then(|layouts| {
+        let traffic = Traffic::new(&tables, &setup.collections);
+        let layouts = first_plan(&mut peers, &setup, world, &traffic)?.and_then(|layouts| {
             tables
                 .iter()
                 .zip(&layouts)
@@ -115,6 +117,9 @@ impl Engine {
             identity: digest(&(model, seed)),
             moving: None,
             prefetches: 0,
+            device: setup.device,
+            drained: Vec::new(),
+            traffic,
             tables,
             stores,
             peers,
@@ -175,17 +180,4 @@ pub(super) fn agree_on_layouts(
         None => describe(fact),
     };
     peers.agree(&Operation { name, error, facts, describe }, layouts)
-}
-
-fn first_plan(setup: &Setup, world: World) -> Result<Vec<Layout>> {
-    let pin = |(table, recipe): (&Table, &Option<Value>)| {
-        let resolve = |json| Recipe::from_json(json, table)?.resolve(table, world, setup.device);
-        recipe.as_ref().map(resolve).transpose()
-    };
-    let pinned = setup.tables.iter().zip(&setup.recipes).map(pin).collect::<Result<_>>()?;
-    let mut features = vec![0; setup.tables.len()];
-    for feature in setup.collections.iter().flat_map(|collection| &collection.features) {
-        features[feature.table] += 1;
-    }
-    planner::plan(&setup.tables, &features, pinned, world, setup.device)
 }

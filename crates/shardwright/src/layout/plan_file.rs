@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::Layout;
 use super::draft::DraftBand;
+use super::{Layout, Recipe};
 use crate::error::{Error, Result, ensure};
 
 const VERSION: u64 = 1;
@@ -55,6 +55,10 @@ impl PlanFile {
             ensure!(seen.insert(name), Plan, "the plan gives table {name:?} two layouts.");
         }
         Ok(plan)
+    }
+
+    pub(crate) fn into_recipes(self) -> impl Iterator<Item = Recipe> {
+        self.tables.into_iter().map(|entry| Recipe::Bands(entry.bands))
     }
 
     pub fn to_json(&self) -> String {
