@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import count
+from itertools import count, pairwise
+from statistics import median
 from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
 from benchmarks import agreement, resident
 from benchmarks.experiment import Settings
-from benchmarks.subject import Subject
+from benchmarks.subject import Step, Subject
 from benchmarks.team import Team
 from benchmarks.workload import Traffic
 
@@ -53,6 +54,15 @@ def _time_steps(subject: Subject, traffic: Traffic, first: int, steps: int) -> f
     for step in prepared:
         subject.train(step)
     return time.perf_counter() - started
+
+
+def median_step_ms(subject: Subject, steps: Sequence[Step]) -> float:
+    """Runs prepared steps, in a worker."""
+    marks = [start_together()]
+    for step in steps:
+        subject.train(step)
+        marks.append(time.perf_counter())
+    return median(end - start for start, end in pairwise(marks)) * 1000
 
 
 class Cost(NamedTuple):

@@ -14,6 +14,9 @@ MODULES = (
     "checkpoints",
     "devices",
     "files",
+    "planning",
+    "cost_model",
+    "rebalance",
 )
 
 

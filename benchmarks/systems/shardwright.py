@@ -1,6 +1,6 @@
 """Shardwright, through its public API."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,31 +10,50 @@ from torch import Tensor, nn
 import shardwright as sw
 from benchmarks.subject import Step, Subject, Tile
 from benchmarks.systems.click_model import ClickModel, forward_and_backward
-from benchmarks.workload import EPS, LEARNING_RATE, Batch, Plan, Traffic
+from benchmarks.workload import EPS, LEARNING_RATE, Batch, Plan, Setup, Traffic
+
+
+def planned(setup: Setup, pins: Mapping[str, Any]) -> sw.ShardingPlan:
+    """The planner is told the batch size and the ids in each table's bags, as the peer's is."""
+    constraints = {
+        table.name: sw.ParameterConstraints(
+            pooling_factors=[table.bag], layout=pins.get(table.name)
+        )
+        for table in setup.tables
+    }
+    topology = sw.Topology(setup.ranks, local_world_size=setup.ranks // setup.hosts)
+    planner = sw.EmbeddingShardingPlanner(topology, setup.samples, constraints=constraints)
+    return planner.plan(_collection(setup))
+
+
+def _collection(setup: Setup) -> nn.Module:
+    shapes = [(table.rows, table.width, table.name) for table in setup.tables]
+    module: nn.Module
+    if setup.work == "sequence":
+        module = sw.EmbeddingCollection([sw.EmbeddingConfig(*s) for s in shapes], device="meta")
+    else:
+        configs = [sw.EmbeddingBagConfig(*s) for s in shapes]
+        module = sw.EmbeddingBagCollection(configs, device="meta")
+    options = {"lr": LEARNING_RATE[setup.optimizer]}
+    if setup.optimizer == "sgd":
+        sw.apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), options)
+    else:
+        options["eps"] = EPS
+        sw.apply_optimizer_in_backward(sw.RowWiseAdagrad, module.parameters(), options)
+    return module
 
 
 class Shardwright(Subject):
     def build(self) -> None:
-        setup, module = self.setup, self._collection()
-        options = {"lr": LEARNING_RATE[setup.optimizer]}
-        if setup.optimizer == "sgd":
-            sw.apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), options)
-        else:
-            options["eps"] = EPS
-            sw.apply_optimizer_in_backward(sw.RowWiseAdagrad, module.parameters(), options)
+        setup, module = self.setup, _collection(self.setup)
         module = ClickModel(module, setup) if setup.work == "step" else nn.Sequential(module)
         self.model = sw.DistributedModelParallel(module, **self.options())
         if isinstance(module, ClickModel):
             self.dense = module.dense_optimizer()
 
     def options(self) -> dict[str, Any]:
-        return {"plan": self._layouts(self.setup.plan) if self.setup.plan else None}
-
-    def _collection(self) -> nn.Module:
-        shapes = [(table.rows, table.width, table.name) for table in self.setup.tables]
-        if self.setup.work == "sequence":
-            return sw.EmbeddingCollection([sw.EmbeddingConfig(*s) for s in shapes], device="meta")
-        return sw.EmbeddingBagCollection([sw.EmbeddingBagConfig(*s) for s in shapes], device="meta")
+        setup = self.setup
+        return {"plan": self._layouts(setup.plan) if setup.plan else planned(setup, {})}
 
     def tiles(self, table: str) -> list[Tile]:
         return [Tile(t.rows, t.columns, t.weight) for t in self.model.local_tiles(table)]
