@@ -202,6 +202,10 @@ def test_what_cannot_be_saved_is_refused_on_every_rank(tmp_path):
         job.save(tmp_path, extra={"a": [set()]})
     with raises_on_all_ranks(sw.CheckpointError, "safetensors cannot hold"):
         job.save(tmp_path, extra=torch.eye(2).to_sparse())
+    with raises_on_all_ranks(sw.CheckpointError, "is lazy"):
+        job.save(tmp_path, extra=torch.nn.LazyLinear(2).state_dict())
+    with raises_on_all_ranks(sw.CheckpointError, "one torch.optim.Optimizer, not a list"):
+        sw.save(job.model, tmp_path, optimizer=[job.optimizer])
     with raises_on_all_ranks(sw.CheckpointError, "DistributedModelParallel, not a Net"):
         sw.save(job.model.module, tmp_path)
     assert not os.listdir(tmp_path)
@@ -234,6 +238,12 @@ def test_a_plain_safetensors_file_is_told_from_an_export(tmp_path):
     save_file({"weight": torch.ones(2)}, tmp_path / "model.safetensors")
     with pytest.raises(sw.CheckpointError, match="load_safetensors reads plain files"):
         Job("table_wise").load(tmp_path)
+
+
+def test_load_safetensors_points_a_checkpoint_to_load(tmp_path):
+    (job := Job("table_wise")).save(tmp_path)
+    with pytest.raises(sw.CheckpointError, match="Read it with load"):
+        sw.load_safetensors(job.model, tmp_path)
 
 
 def test_an_export_of_a_damaged_checkpoint_leaves_the_old_export(tmp_path):

@@ -11,7 +11,7 @@ import shardwright as sw
 from shardwright import _core
 from support.checkpoints import TABLES, Job, assert_same_state, files_of, on_rank_zero, tensors_of
 from support.layouts import on_every_layout, plan_for
-from support.models import unsharded
+from support.models import shard, unsharded
 from support.tables import ADAGRAD, Table
 from support.twins import assert_close, assert_equal
 from support.world import rank, world_size
@@ -180,6 +180,36 @@ def test_a_scheduler_resumes_through_extra(tmp_path):
     for _ in range(2):
         resumed_schedule.step()
     assert resumed.model.fused_optimizer.param_groups[0]["lr"] == 0.05 / 4
+    # Within a SequentialLR, it calls a method that only a Counter has.
+    assert sorted(resumed_schedule.milestones.elements()) == [1, 3]
+
+
+@pytest.mark.parametrize("compiled_first", [True, False])
+def test_a_job_may_resume_with_or_without_torch_compile(compiled_first, tmp_path):
+    def start(compiled):
+        inner = unsharded(TABLES)
+        inner = torch.compile(inner, backend="eager") if compiled else inner
+        model = shard(torch.nn.Sequential(inner))
+        return model, torch.optim.Adam(model.parameters())
+
+    (model, optimizer), (resumed, resumed_optimizer) = map(
+        start, (compiled_first, not compiled_first)
+    )
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+    sw.save(model, tmp_path, optimizer=optimizer)
+    sw.load(resumed, tmp_path, optimizer=resumed_optimizer)
+    assert_equal(list(resumed.parameters()), list(model.parameters()))
+    assert_equal(resumed_optimizer.state_dict()["state"], optimizer.state_dict()["state"])
+    assert "_orig_mod" not in (tmp_path / "manifest.json").read_text()
+
+
+def test_an_optimizer_keeps_the_names_of_its_own_parameters(tmp_path):
+    model = shard(torch.nn.Sequential(unsharded(TABLES), torch.nn.Linear(2, 2)))
+    named = list(model.named_parameters())
+    sw.save(model, tmp_path, optimizer=torch.optim.Adam(named))
+    sw.load(model, tmp_path, optimizer=(backwards := torch.optim.Adam(named[::-1])))
+    assert backwards.param_groups[0]["param_names"] == [name for name, _ in named[::-1]]
 
 
 @pytest.mark.ranks(3)

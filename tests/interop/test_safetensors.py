@@ -134,6 +134,19 @@ def test_every_type_loads_bit_for_bit(tmp_path):
 
 
 @pytest.mark.ranks(1)
+def test_an_integer_widens_but_does_not_wrap_around(tmp_path):
+    file = write({"count": torch.tensor([300, -1], dtype=torch.int16)}, tmp_path / "w")
+    module = nn.Module()
+    for dtype in (torch.int8, torch.uint32):
+        module.register_buffer("count", torch.zeros(2, dtype=dtype))
+        with pytest.raises(sw.CheckpointError, match="wrong values"):
+            sw.load_safetensors(module, file)
+    module.register_buffer("count", torch.zeros(2, dtype=torch.int64))
+    sw.load_safetensors(module, file)
+    assert module.count.tolist() == [300, -1]
+
+
+@pytest.mark.ranks(1)
 @pytest.mark.parametrize("still_tied", [True, False])
 @pytest.mark.parametrize(("kept", "dropped"), [("0", "1"), ("1", "0")])
 def test_a_tied_weight_is_stored_under_either_name(still_tied, kept, dropped, tmp_path):

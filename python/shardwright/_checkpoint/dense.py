@@ -16,7 +16,16 @@ Tolerate = Callable[[str, str], None]
 """Takes a difference from the checkpoint, and what comes of it. It raises in a strict load."""
 
 
-def dense_state(module: nn.Module) -> "OrderedDict[str, Any]":
+def stored_key(key: str) -> str:
+    """Without the name of `torch.compile`'s wrapper, which the next job may not have."""
+    return ".".join(word for word in key.split(".") if word != "_orig_mod")
+
+
+def dense_weights(module: nn.Module) -> dict[str, Any]:
+    return {stored_key(key): value for key, value in _dense_state(module).items()}
+
+
+def _dense_state(module: nn.Module) -> "OrderedDict[str, Any]":
     state = module.state_dict()
     for key in [key for key, value in state.items() if isinstance(value, ShardedTable)]:
         del state[key]
@@ -25,19 +34,21 @@ def dense_state(module: nn.Module) -> "OrderedDict[str, Any]":
 
 def fit_dense(module: nn.Module, saved: dict[str, Any], tolerate: Tolerate) -> dict[str, Any]:
     """The part of the saved weights that the module can load."""
-    state = dense_state(module)
-    for key in [key for key in saved if key not in state]:
+    state = _dense_state(module)
+    own_keys = {stored_key(key): key for key in state}
+    for key in [key for key in saved if key not in own_keys]:
         tolerate(f'has "{key}", which the model lacks', "it is skipped")
-    for key, present in list(state.items()):
+    for key, own_key in own_keys.items():
+        present = state[own_key]
         if key not in saved:
             difference = f'has no "{key}"'
         elif nn.parameter.is_lazy(present) or _shape(saved[key]) == _shape(present):
-            state[key] = saved[key]
+            state[own_key] = saved[key]
             continue
         else:
             difference = f'has "{key}" as {_shape(saved[key])}, but the model as {_shape(present)}'
         tolerate(difference, "it keeps its values")
-        del state[key]
+        del state[own_key]
     return state
 
 
@@ -51,7 +62,10 @@ def dense_optimizer(optimizer: object) -> Optimizer | None:
     if optimizer is None or isinstance(optimizer, FusedOptimizer):  # It goes with the tables.
         return None
     if not isinstance(optimizer, Optimizer):
-        raise CheckpointError(f"optimizer={optimizer!r} is not a torch.optim.Optimizer.")
+        raise CheckpointError(
+            f"optimizer must be one torch.optim.Optimizer, not a {type(optimizer).__name__}. "
+            "The state_dict() of another fits in extra."
+        )
     return optimizer
 
 
@@ -95,14 +109,14 @@ def fit_optimizer(
         tolerate("has a dense optimizer whose param groups hold other parameters", outcome)
     if paired:
         for group, settings in zip(fitted["param_groups"], saved["param_groups"], strict=True):
-            group.update(settings, params=group["params"])
+            group.update({k: v for k, v in settings.items() if k not in ("params", "param_names")})
     # Parameters are paired with these labels in order, whatever they are.
     return {"state": fitted["state"], "param_groups": fitted["param_groups"]}
 
 
 def _parameters(module: nn.Module, optimizer: Optimizer) -> dict[str, torch.Tensor]:
     """The optimizer's, in its order. Those outside the model go by their order among themselves."""
-    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    names = {id(parameter): stored_key(name) for name, parameter in module.named_parameters()}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     outside = [parameter for parameter in parameters if id(parameter) not in names]
     names |= {id(parameter): f"#{index}" for index, parameter in enumerate(outside)}

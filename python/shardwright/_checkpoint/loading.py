@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from shardwright import _core
 from shardwright._checkpoint import background
-from shardwright._checkpoint.dense import dense_optimizer, fit_dense, fit_optimizer
+from shardwright._checkpoint.dense import dense_optimizer, fit_dense, fit_optimizer, stored_key
 from shardwright._checkpoint.reading import read_object
 from shardwright._errors import CheckpointError, attempt
 from shardwright._model.parallel import DistributedModelParallel, sharded_model
@@ -31,7 +31,7 @@ def load(
     model = sharded_model(model, "load", CheckpointError)
     background.wait()
     engine, strict = model._engine, bool(strict)
-    keys = [table.weight_key for table in engine.declarations.tables]
+    keys = [stored_key(table.weight_key) for table in engine.declarations.tables]
     opened = attempt(lambda: _core.Checkpoint(path))
     checked = engine.core.check_load(opened if isinstance(opened, str) else (opened, keys, strict))
 

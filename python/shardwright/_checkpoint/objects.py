@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,23 +12,18 @@ from numpy.typing import NDArray
 
 from shardwright._errors import CheckpointError
 
-DTYPES = {
+DTYPES: dict[str, torch.dtype] = {
     "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "U16": torch.uint16,
-    "I16": torch.int16,
-    "U32": torch.uint32,
-    "I32": torch.int32,
-    "U64": torch.uint64,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F16": torch.float16,
     "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
     "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 """By their names in safetensors."""
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -63,6 +59,8 @@ class Encoder:
                 return items if isinstance(value, list) else {"$tuple": items}
             if isinstance(value, Mapping):
                 pairs = [[encode(k, path), encode(v, (*path, k))] for k, v in value.items()]
+                if isinstance(value, Counter):  # MultiStepLR's milestones must stay one.
+                    return {"$counter": pairs}
                 plain = all(isinstance(key, str) and not key.startswith("$") for key in value)
                 return dict(pairs) if plain else {"$dict": pairs}
             where = name + "".join(f"[{step!r}]" for step in path)
@@ -78,6 +76,8 @@ class Encoder:
 
 
 def _storable(value: object, where: str) -> torch.Tensor:
+    if torch.nn.parameter.is_lazy(value):
+        raise CheckpointError(f"{where} is lazy, and has no values yet. Run the model once first.")
     if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
         raise CheckpointError(
             f"{where} is a {type(value).__name__}, and a checkpoint holds no pickles. Give JSON "
@@ -100,6 +100,8 @@ def decode(text: str, tensors: Sequence[torch.Tensor]) -> Any:
                 return tuple(items)
             case {"$dict": pairs}:
                 return dict(pairs)
+            case {"$counter": pairs}:
+                return Counter(dict(pairs))
             case {"$tensor": index}:
                 return tensors[index]
         return fields

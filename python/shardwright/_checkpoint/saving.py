@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from torch.optim import Optimizer
 
 from shardwright._checkpoint import background
-from shardwright._checkpoint.dense import dense_optimizer, dense_state, optimizer_state
+from shardwright._checkpoint.dense import (
+    dense_optimizer,
+    dense_weights,
+    optimizer_state,
+    stored_key,
+)
 from shardwright._checkpoint.objects import Encoder
 from shardwright._errors import CheckpointError, attempt
 from shardwright._model.parallel import DistributedModelParallel, sharded_model
@@ -71,7 +76,7 @@ def _contents(
 ) -> "_Contents":
     encoder, engine, optimizer = Encoder(), model._engine, dense_optimizer(optimizer)
     if engine.rank == 0:
-        encoder.add("dense", dense_state(model.module), keys_name_tensors=True)
+        encoder.add("dense", dense_weights(model.module), keys_name_tensors=True)
         encoder.add("settings", [_settings(group) for group in engine.optimizer.param_groups])
         if optimizer is not None:
             encoder.add("optimizer", optimizer_state(model.module, optimizer))
@@ -87,7 +92,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 def _usages(declarations: Declarations) -> list[dict[str, Any]]:
     usages: list[dict[str, Any]] = [
-        {"key": table.weight_key, "features": list(table.config.feature_names)}
+        {"key": stored_key(table.weight_key), "features": list(table.config.feature_names)}
         for table in declarations.tables
     ]
     for collection in declarations.collection_specs:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardwright._checkpoint.dense import stored_key
 from shardwright._errors import CheckpointError
 from shardwright._interop.weight_files import StoredTensor, WeightFiles
 from shardwright._sharded.arrays import TableArray
@@ -62,9 +63,7 @@ def targets_of(module: nn.Module) -> list[Target]:
                 f'"{key}" in the state dict is not a parameter, a buffer or a table, so it cannot '
                 "be filled in place. Use load_state_dict for this module."
             )
-        # torch.compile puts its wrapper's name into the keys.
-        name = ".".join(word for word in key.split(".") if word != "_orig_mod")
-        targets.setdefault(id(table or value), (value, []))[1].append(name)
+        targets.setdefault(id(table or value), (value, []))[1].append(stored_key(key))
     return list(targets.values())
 
 
@@ -81,7 +80,7 @@ def _check_fit(key: str, tensor: torch.Tensor, stored: StoredTensor) -> None:
         raise CheckpointError(
             f'{stored} has the shape {stored.shape}, but "{key}" has {tuple(tensor.shape)}.'
         )
-    if _kind(stored.dtype) != _kind(tensor.dtype):
+    if not _converts(stored.dtype, tensor.dtype):
         raise CheckpointError(
             f'{stored} is {stored.dtype}, but "{key}" is {tensor.dtype}. A cast would give wrong '
             "values, as for quantized weights. Build the module with the file's type."
@@ -90,8 +89,18 @@ def _check_fit(key: str, tensor: torch.Tensor, stored: StoredTensor) -> None:
         raise CheckpointError(f'"{key}" has a Partial placement. Make it Replicate or Shard.')
 
 
+def _converts(source: torch.dtype, target: torch.dtype) -> bool:
+    """A float may lose digits, but an integer must not wrap around."""
+    if _kind(source) != _kind(target):
+        return False
+    if source.is_floating_point or source.is_complex or torch.bool in (source, target):
+        return True
+    given, held = torch.iinfo(source), torch.iinfo(target)
+    return held.min <= given.min and given.max <= held.max
+
+
 def _kind(dtype: torch.dtype) -> object:
-    """Types of one kind convert to each other. An 8-bit float means little without its scale."""
+    """An 8-bit float means little without its scale, so each is a kind of its own."""
     if dtype.is_floating_point and dtype.itemsize == 1:
         return dtype
     return dtype.is_floating_point, dtype.is_complex

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 import torch
 
+from shardwright._checkpoint.objects import DTYPES
 from shardwright._core import TensorFile
 from shardwright._errors import CheckpointError
 from shardwright._interop.dtensors import Part, copy
@@ -14,19 +15,6 @@ from shardwright._interop.dtensors import Part, copy
 _PIECE_BYTES = 4 << 20
 _MAX_INDEX_BYTES = 100_000_000  # As for a file's header.
 _INDEX_SUFFIX = ".safetensors.index.json"
-_DTYPES: dict[str, torch.dtype] = {
-    "BOOL": torch.bool,
-    "BF16": torch.bfloat16,
-    "C64": torch.complex64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
 
 
 @dataclass(frozen=True)
@@ -39,9 +27,9 @@ class StoredTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        if self.type_name not in _DTYPES:
+        if self.type_name not in DTYPES:
             raise CheckpointError(f"{self} has the type {self.type_name}, which is not supported.")
-        return _DTYPES[self.type_name]
+        return DTYPES[self.type_name]
 
     def __str__(self) -> str:
         return f'"{self.name}" in "{self.path}"'
@@ -128,6 +116,8 @@ def _entry_point(path: Path) -> Path:
             break
     else:
         found = sorted(path.glob("*.safetensors"))
+    if not found and (path / "manifest.json").exists():
+        raise CheckpointError(f'"{path}" holds a checkpoint. Read it with load, or export it.')
     if len(found) != 1:
         raise CheckpointError(
             f'"{path}" has no model.safetensors or model{_INDEX_SUFFIX}, and {len(found)} other '
