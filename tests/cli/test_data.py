@@ -79,6 +79,7 @@ def test_parquet_types_give_the_examples_that_csv_gives(tmp_path):
     [
         ("userId", [7, 9, 7], "id"),
         ("item", [7, 9, 7], "id"),
+        ("price_per_item", [7, 9, 7], "number"),
         ("paid", [7, 9, 7], "number"),
         ("x", ["007", "9", "007"], "id"),
         ("x", [10**19 + 1, 10**19, 10**19], "id"),
@@ -119,6 +120,12 @@ def test_ids_keep_their_spelling_and_unseen_ones_are_left_out():
 def test_lists_are_split(cells):
     column = guess_column(text(cells[:2] * 2))
     assert bags_of(column, text(cells)) == [["a", "b"], [], ["b", "a"]]
+
+
+@pytest.mark.parametrize("cells", [["a|b", None], ["['a', 'b']", "[]"]])
+def test_a_list_from_parquet_may_come_as_text_later(cells):
+    column = guess_column(pl.Series("x", [["a", "b"], ["a"], ["b"]]))
+    assert bags_of(column, text(cells)) == [["a", "b"], []]
 
 
 def test_numbers_become_ranks_with_a_flag_for_missing_ones():
@@ -214,6 +221,8 @@ def test_a_flag_or_another_column_settles_a_number(others, notation, value):
 def test_points_among_whole_numbers_are_thousands():
     columns = {"user_id": [1, 2] * 20, "liked": [0, 1] * 20, "x": ["1.234", 980] * 20}
     assert prepare(columns).schema.columns[1].quantiles == [980, 1234]
+    told = prepare(columns, notation=Notation(decimal="."))
+    assert told.schema.columns[1].quantiles == [1.234, 980]
 
 
 @pytest.mark.parametrize(
@@ -277,6 +286,11 @@ def test_a_flag_overrides_the_guess(cells, kind, described):
 def test_bad_cells_are_named(columns, cause):
     with pytest.raises(ConfigError, match=cause):
         prepare(columns)
+
+
+def test_a_number_too_large_for_a_time_is_named():
+    with pytest.raises(ConfigError, match="'1e300' in data row 2 "):
+        prepare({"x": [5, "1e300"] * 10}, kinds={"x": "time"})
 
 
 def test_names_that_polars_takes_for_patterns(tmp_path):

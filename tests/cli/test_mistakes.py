@@ -19,7 +19,7 @@ import pytest
         ("--column type=number", "where a number"),
         ("--encoding klingon", "not an encoding"),
         ("--encoding utf-16", "Pass the right --encoding"),
-        ("--separator ;", "not a column"),
+        ("--separator ;", "single cell, so check --separator"),
         ("--no-header", "columns go by number"),
         ("--resume", "--resume needs --out"),
         ("--save-every 5", "--save-every needs --out"),

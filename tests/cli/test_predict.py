@@ -99,6 +99,7 @@ def test_kept_text_stays_text_in_a_spreadsheet(predict):
     ("text", "flags", "cause"),
     [
         ("user.id,type,tags,cost,seen\n1,a,b,1,2\n", "", "needs a column 'price'"),
+        ("user.id,type,seen\n1,a,2\n", "", "Its columns are 'user.id', 'type', 'seen'."),
         ("001,new,a\n002,new,b\n", "", "needs the 6 that training had"),
         (HEADER + "001,,,1,\n001,,,free,\n", "", "'free' in data row 2"),
         (HEADER + "001,,,1,\n", "--keep=nope", "--keep 'nope' is not a column"),

@@ -7,6 +7,8 @@ import io
 import lzma
 import os
 import random
+import re
+import tarfile
 import zipfile
 
 import polars as pl
@@ -48,6 +50,14 @@ def zipped(members):
     return content.getvalue()
 
 
+def tarred():
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as archive:
+        member = tarfile.TarInfo("a.csv")
+        member.size = len(CSV) * 1000
+        archive.addfile(member, io.BytesIO(CSV * 1000))
+    return content.getvalue()
+
+
 def parquet(rows=ROWS, names=NAMES):
     pl.DataFrame(rows, names, orient="row").write_parquet(content := io.BytesIO())
     return content.getvalue()
@@ -70,6 +80,7 @@ FORMS = {
     "utf-32": TEXT.encode("utf-32"),
     "semicolons": TEXT.replace(",", ";"),
     "tabs": TEXT.replace(",", "\t"),
+    "tabs and quotes": "\n".join('"' + row.replace(",", '"\t"') + '"' for row in TEXT.splitlines()),
     "double colons": TEXT.replace(",", "::"),
     "spaces": TEXT.replace(",", " , "),
     "blank rows": "\n" + TEXT.replace("\n", "\n \n,,,\n"),
@@ -106,6 +117,12 @@ def test_no_header(read, separator, title):
         ("0,1,2\n7,8,1\n9,8,0\n", {}, ["7", "8", "1"]),
         ("1,5;2,5;1\n3,5;4,5;0\n", {}, ["1,5", "2,5", "1"]),
         ("u1 i1 1\nu2  i2 0\n", {}, ["u1", "i1", "1"]),
+        ("u1,i1,,,\n" + "u2,i2,a,b,0\n" * 3, {}, ["u1", "i1", None, None, None]),
+        ("Ratings,,\n" + "u2,i2,0\n" * 3, {}, ["u2", "i2", "0"]),
+        ("user,event\n" + "u1,saw\nu2,bought\n" * 5, {}, ["u1", "saw"]),
+        ('a::b\n"x::y"::1\n', {}, ["x::y", "1"]),
+        ('a\tb\n"x\ty"\t1\n', {}, ["x\ty", "1"]),
+        ('a\tb\n1\t"x\ny"\n', {}, ["1", "x\ny"]),
         ("a,b,c\n1\n2\n", {"expected": ["a"]}, ["1", None, None]),
         ("tags\na|b\nc|d\n", {"expected": ["tags"]}, ["a|b"]),
         ('a,b\n5" disk,1\n3" disk,0\n', {}, ['5" disk', "1"]),
@@ -119,6 +136,23 @@ def test_no_header(read, separator, title):
 )
 def test_the_first_row(read, text, flags, first_row):
     assert read(text, **flags)[1][0] == first_row
+
+
+@pytest.mark.parametrize("separator", ["\t", "::", "\x01"])
+def test_stray_quotes_swallow_no_cell_or_row(read, separator):
+    rows = [['"Deep Dish', '"Deep Dish', "1"], ['"Al" Y', '"Hi', "0"], ["a", '12"', "1"]]
+    rows += [["b", "c", "0"]]
+    text = "\n".join(separator.join(row) for row in [["title", "original", "liked"], *rows])
+    assert read(text, ["liked"])[1] == rows
+
+
+def test_a_header_that_no_name_confirms_is_mentioned(tmp_path):
+    for part in range(30):
+        (tmp_path / f"{part}.csv").write_bytes(CSV)
+    assert read_sheet([tmp_path], TextFlags(), ["liked"]).notes == []
+    first, *_, last = read_sheet([tmp_path], TextFlags(), ["4"]).notes
+    assert first.endswith("0.csv: the rows start at line 2, below its header.")
+    assert last == "There are 20 more such notes."
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -158,6 +192,19 @@ def test_a_folder_is_its_files_in_order(tmp_path):
         read_sheet([tmp_path], TextFlags())
 
 
+def test_no_file_of_a_folder_is_passed_over(tmp_path):
+    for name in ("data/license_plates.csv", "data/LICENSE.txt", "elsewhere/a.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(CSV)
+    (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
+    assert contents(read_sheet([tmp_path / "data"], TextFlags())) == (NAMES, ROWS * 2)
+    (tmp_path / "data/gone.csv").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(ConfigError, match=r"gone\.csv: No such file"):
+        read_sheet([tmp_path / "data"], TextFlags())
+    with pytest.raises(ConfigError, match="too long"):
+        read_sheet([tmp_path / ("x" * 300)], TextFlags())
+
+
 @pytest.mark.parametrize("form", ["gzip", "parquet"])
 def test_a_pipe(tmp_path, form):
     out, into = os.pipe()
@@ -170,6 +217,11 @@ def test_a_pipe(tmp_path, form):
 
 REFUSED = {
     "it is empty": b"",
+    "is empty": parquet([], []),
+    "could be names or data. Pass --header or --no-header": b"u1,i1\nu2,i2\nu3,i3\n",
+    "could be names or data": b"u1,i1\n",
+    "tar archive": tarred(),
+    "it is JSON": b'{"user": 1, "liked": 1}\n' * 3,
     "line 3 has more cells": b"a,b\n1,2\n1,2,3\n",
     "2 columns are called 'a'": b"a,a\n1,2\n",
     "quote that opens in line 2": b'a,b\n"1,2\n3,4\n',
@@ -179,7 +231,7 @@ REFUSED = {
     "neither text nor Parquet": random.Random(0).randbytes(1000),
     "workbook": zipped(["[Content_Types].xml", "xl/workbook.xml"]),
     "holds 2 files": zipped(["train.csv", "test.csv"]),
-    "10,001 columns, and the limit is 10,000": b"a" + b"," * 10_000,
+    "10,001 columns, and the limit is 10,000": b"a" + b"," * 10_000 + b"\n1",
     "longer than the limit of 4,194,304": b"a" * 5_000_000,
     "a line is longer": b"a,b\n" + b"1,2\n" * 300 + b"a" * 5_000_000,
 }
@@ -189,6 +241,18 @@ REFUSED = {
 def test_unreadable_files_are_refused(read, cause):
     with pytest.raises(ConfigError, match=cause):
         read(REFUSED[cause])
+
+
+def test_a_parquet_file_whose_counts_disagree_is_refused(read):
+    """Polars panics at some of these."""
+    content, refusals = parquet(ROWS * 20), []
+    for count in re.finditer(rb"(?<=[\x15\x16])\x78", content):  # Each 60 in turn becomes 61.
+        try:
+            read(content[: count.start()] + b"\x7a" + content[count.end() :])
+        except ConfigError as error:
+            refusals.append(str(error))
+    assert refusals
+    assert all("damaged" in refusal for refusal in refusals)
 
 
 @pytest.mark.parametrize("form", ["gzip", "bzip2", "xz", "zstd", "zip", "parquet"])

@@ -19,6 +19,7 @@ CLOCKS = {"s": (1, 0), "ms": (1e3, 0), "us": (1e6, 0), "ns": (1e9, 0)}
 CLOCKS["days"] = (1 / 86_400, -2_209_161_600)  # A spreadsheet's.
 # From 1995 to 2040. No number lies in this period on two clocks.
 _LIKELY_SECONDS = (788_918_400, 2_208_988_800)
+_MAX_SECONDS = 253_402_300_800  # The year 10,000.
 
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 MONTH = rf"((?i:{'|'.join(_MONTHS)}))[A-Za-z]*\.?"
@@ -142,6 +143,7 @@ def parse_times(
         if other != "days" or clock is None:
             likely = clock_seconds(numbers, other)
             seconds = np.where(is_likely_time(likely), likely, seconds)
+    seconds[np.isfinite(seconds) & (np.abs(seconds) > _MAX_SECONDS)] = np.nan
     times = pl.Series(seconds, nan_to_null=True)
     if times.null_count() == cells.null_count():
         return times

@@ -49,7 +49,11 @@ class IdColumn:
     def encode(self, cells: pl.Series) -> Bags:
         if cells.dtype not in (pl.String, pl.List(pl.String)):
             raise ConfigError(f"column {cells.name!r} holds {cells.dtype}, not ids.")
-        ids, examples = split_ids(cells, self.separator)
+        # A column that was a Parquet list in training has no separator of its own.
+        separator = self.separator
+        if self.is_list and separator is None and cells.dtype == pl.String:
+            separator = "," if cells.str.starts_with("[").any() else "|"
+        ids, examples = split_ids(cells, separator)
         in_order, table_rows = self._lookup
         places = np.minimum(in_order.search_sorted(ids).to_numpy(), len(in_order) - 1)
         is_known = (in_order.gather(places) == ids).to_numpy()

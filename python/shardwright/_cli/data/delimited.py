@@ -53,8 +53,15 @@ class DelimitedText:
         rows = pl.Series(chunk.split("\n"))
         _check_length(rows.str.len_chars().to_numpy().max())
         separator, starts = dialect.separator, list(range(len(rows) + 1))
+        has_quotes = '"' in chunk
+        if has_quotes and _has_a_row_in_each_line(rows, dialect):
+            cells = rows.str.splitn(separator, dialect.width).struct.unnest()
+            self._lines_done += len(rows)
+            text = pl.all().str.strip_chars()
+            inside = text.str.extract(r'^"((?:[^"]|"")*)"$').str.replace_all('""', '"')
+            return cells.select(inside.fill_null(text))
         # Polars' own reader loses its place at a quote inside a cell, as in 5" disk.
-        if '"' in chunk or separator == " ":
+        if has_quotes or separator == " ":
             rows, starts = self._unquote((rows + "\n").to_list(), separator)
             separator = UNIT_SEPARATOR
         cells = rows.str.splitn(separator, dialect.width + 1).struct.unnest()
@@ -89,6 +96,14 @@ class DelimitedText:
             line = self._lines_done + starts[-1] + 1
             raise OSError(f"a quote that opens in line {line:,} is not closed") from error
         return pl.Series(rows, dtype=pl.String), starts
+
+
+def _has_a_row_in_each_line(lines: pl.Series, dialect: Dialect) -> bool:
+    """Programs that use a separator which no text has often leave quotes as they are."""
+    if dialect.separator not in ("\t", "\x01", "::") or lines[-1].count('"') % 2:
+        return False
+    counts = lines.filter(lines != "").str.count_matches(dialect.separator, literal=True)
+    return dialect.width > 1 and (counts == dialect.width - 1).all()
 
 
 def _check_length(characters: int) -> None:

@@ -15,6 +15,8 @@ from shardwright._cli.data.names import loose
 UNIT_SEPARATOR = "\x1f"
 # Of two that fit equally well, the earlier one wins: the later ones also occur inside cells.
 _SEPARATORS = ["\t", "\x01", "::", ";", ",", "|"]
+# Where a column's words repeat this often, a first cell that is none of them is likely its name.
+_REPEATS_OF_A_FEW_WORDS = 5
 _NUMBER_OR_DATE = re.compile(r"[-+$€£]?[.,]?\d[\d\s.,:/'+\-eETZ%]*")
 _DECIMAL_COMMA = re.compile(r"[^,]*|\W*[\d.\s]+,\d+\W*")
 
@@ -52,6 +54,8 @@ def split_records(lines: Iterable[str], separator: str, strict: bool = False) ->
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     start = 0
     for cells in reader:
+        if delimiter != separator:
+            cells = [cell.replace(delimiter, separator) for cell in cells]
         yield Record(cells, start, reader.line_num)
         start = reader.line_num
 
@@ -68,15 +72,19 @@ def guess_dialect(lines: list[str], flags: TextFlags, expected: Collection[str])
         return None
 
     named = _most_named(records, names)
+    top = 0
     if flags.skip_lines is None:
-        records = records[_below_title(records) if named is None else named :]
-    first, *others = records
+        top = _below_title(records) if named is None else named
+    first, *others = records[top:]
     has_header = flags.header
     if has_header is None:
         has_header = _count_named(first, names) > 0 or _is_header(first, others)
     if has_header:
         return Dialect(separator, first.stop, first.cells, len(first.cells))
-    return Dialect(separator, first.start, None, max(len(first.cells), _usual_width(records)[0]))
+    width = max(len(first.cells), _usual_width(records[top:])[0])
+    # With no header below it, a line of the full width is a row, however many cells are empty.
+    rows = (r for r in records[:top] if len(r.cells) == width and sum(map(bool, r.cells)) > 1)
+    return Dialect(separator, next(rows, first).start, None, width)
 
 
 def _records(lines: Sequence[str], separator: str) -> list[Record]:
@@ -149,7 +157,7 @@ def _is_header(first: Record, others: Sequence[Record]) -> bool:
     if len(names) > 2 and names == [str(number) for number in range(len(names))]:
         return True  # As pandas writes unnamed columns.
     others = [record for record in others if record.cells != first.cells]
-    looks_like_data = False
+    looks_like_data = stands_out = False
     for at, cell in enumerate(first.cells):
         below = [record.cells[at] for record in others if at < len(record.cells)]
         below = [each for each in below if each and each.lower() not in MISSING]
@@ -159,6 +167,11 @@ def _is_header(first: Record, others: Sequence[Record]) -> bool:
             looks_like_data = True
         elif below and all(map(_is_value, below)) and not any(map(str.isdigit, cell[:1])):
             return True
+        elif below and len(below) >= _REPEATS_OF_A_FEW_WORDS * len(set(below)):
+            stands_out = True
+    if not looks_like_data and not stands_out:
+        uncut = ". It is a single cell, so check --separator too" * (len(first.cells) == 1)
+        raise OSError(f"its first row could be names or data. Pass --header or --no-header{uncut}")
     return not looks_like_data
 
 

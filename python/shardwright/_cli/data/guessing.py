@@ -37,6 +37,7 @@ _ID_NAME = re.compile(
     r"(^|[^a-z])(ids?|[ug]?uid|key|code|hash|sku|zip|category"
     r"|(user|item|movie|product|customer|session|ad)(id)?)$"
 )
+_RATE_NAME = re.compile(r"[^a-z]per[^a-z]")
 _TIME_NAME = re.compile(r"(^|[^a-z])(date|day|time|timestamp|datetime|at|on)($|[^a-z])")
 # Leading zeros, or more digits than a float keeps.
 _ID_DIGITS = r"^(0\d+|\d{16,})$"
@@ -63,7 +64,7 @@ def guess_column(column: Pieces, notation: Notation) -> Column:
         return UnusedColumn(name, "empty")
     if _counts_up(column):
         return UnusedColumn(name, "a row index")
-    if _ID_NAME.search(_words(name)):
+    if _ID_NAME.search(_words(name)) and not _RATE_NAME.search(_words(name)):
         return _ids_that_repeat(name, column, _list_separator(present))
     if _share(present.str.contains(_DATE_FORM)) >= MOST_CELLS:
         return _fit_time(name, column, None, notation)

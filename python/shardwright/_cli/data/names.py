@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 
 from shardwright._errors import ConfigError
@@ -47,13 +47,13 @@ def find_column(names: Sequence[str], wanted: str, flag: str) -> str:
     raise ConfigError(f"{flag} {wanted!r} is not a column of the file. {suggest(names, wanted)}")
 
 
-def suggest(names: Sequence[str], wanted: str) -> str:
+def suggest(names: Sequence[str], wanted: str, taken: Collection[str | None] = ()) -> str:
     if list(names) == column_names([""] * len(names)):
         return (
             f"It seems to have no header, so its columns go by number, from 1 to {len(names)}. "
             "If it has one, pass --header, and --skip-lines for what is above it."
         )
-    by_lower_case = {name.lower(): name for name in names}
+    by_lower_case = {name.lower(): name for name in names if name not in taken}
     if close := get_close_matches(wanted.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[close[0]]!r}?"
     shown = ", ".join(repr(name[:40]) for name in names[:_MAX_NAMES_SHOWN])

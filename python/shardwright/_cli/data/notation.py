@@ -38,7 +38,7 @@ def settle_notations(
 
     A column's own cells decide, or else the flags, the other columns, and `earlier`, in turn.
     """
-    shown = {name: _shown_by(column) for name, column in columns.items()}
+    shown = {name: _shown_by(column, flags) for name, column in columns.items()}
     decimal = _unanimous(notation.decimal for notation in shown.values())
     order = _unanimous(notation.date_order for notation in shown.values())
     usual = flags.or_else(Notation(decimal, order)).or_else(earlier)
@@ -58,7 +58,7 @@ def find_unit(present: pl.Series) -> str:
     return ""
 
 
-def _shown_by(column: Pieces) -> Notation:
+def _shown_by(column: Pieces, flags: Notation) -> Notation:
     first = next(iter(column), None)
     if first is None or first.dtype != pl.String:
         return Notation()
@@ -67,7 +67,8 @@ def _shown_by(column: Pieces) -> Notation:
     if present.str.contains(r"\d[.,]|[.,]\d").any():
         unit = find_unit(present)
         decimal = _best(present, DECIMAL_MARKS, lambda mark: parse_numbers(present, mark, unit))
-        decimal = decimal or _shown_by_whole_numbers(present)
+        if decimal is None and flags.decimal is None:  # It is only a hint.
+            decimal = _shown_by_whole_numbers(present)
     if present.str.contains(r"^\d\d?[-/.]\d\d?[-/.]\d\d").any():
         order = _best(present, DATE_ORDERS, lambda order: parse_dates(present, order))
     return Notation(decimal, order)

@@ -15,6 +15,7 @@ from typing import IO, NamedTuple
 
 import polars as pl
 from polars.datatypes import DataTypeClass
+from polars.exceptions import PanicException, PolarsError
 
 from shardwright._cli.data.delimited import DelimitedText
 from shardwright._cli.data.dialect import TextFlags
@@ -27,6 +28,7 @@ from shardwright._errors import ConfigError
 # The magic number, and the first byte of a page's or the footer's header.
 _PARQUET_START = b"PAR1\x15"
 _PARQUET_CHUNK_CELLS = 1 << 19
+_MAX_NOTES = 10
 # What a spreadsheet, a SQL shell, a chat or DOS puts below the rows.
 _FOOTER = re.compile(r"((grand )?totals?|sum):?|\(\d+ rows?( affected)?\)|```|\x1a", re.I)
 
@@ -49,27 +51,30 @@ def read_sheet(paths: Sequence[Path], flags: TextFlags, expected: Collection[str
             with ExitStack() as stack:
                 stream = stack.enter_context(open_content(path, digest.update))
                 if peek(stream, len(_PARQUET_START)) == _PARQUET_START:
-                    file: _File | None = _open_parquet(stream, stack)
+                    file = _open_parquet(stream, stack)
                 else:
                     text = stack.enter_context(as_text(stream, flags.encoding))
                     file = _open_text(text, flags, expected, notes, path)
                 if file is not None:
                     sheet = sheet or Sheet(file.names, file.has_header)
                     _append(sheet, file, path)
-        except (*READ_ERRORS, UnicodeError, pl.exceptions.PolarsError) as error:
+        except (*READ_ERRORS, UnicodeError, PolarsError, PanicException) as error:
             raise ConfigError(f"cannot read {path}: {_cause(error)}.") from error
     if sheet is None:
         raise ConfigError(f"cannot read {', '.join(map(str, paths))}: it is empty.")
+    if (more := len(notes) - _MAX_NOTES) > 1:
+        notes[_MAX_NOTES:] = [f"There are {more:,} more such notes."]
     sheet.digest, sheet.notes = digest.hexdigest(), notes
     return sheet
 
 
-def _open_parquet(stream: IO[bytes], stack: ExitStack) -> _File:
+def _open_parquet(stream: IO[bytes], stack: ExitStack) -> _File | None:
     if not isinstance(stream, io.BufferedReader | io.BufferedRandom):
         stream = stack.enter_context(copy_on_disk(stream))
     # Given a path, Polars would take it for a pattern or a URL.
     frame = pl.scan_parquet(stream)
-    names = column_names(frame.collect_schema().names())
+    if not (names := column_names(frame.collect_schema().names())):
+        return None
     chunks = frame.collect_batches(chunk_size=max(1024, _PARQUET_CHUNK_CELLS // len(names)))
     return _File(names, True, (_tidy(chunk) for chunk in chunks))
 
@@ -81,7 +86,8 @@ def _open_text(
     if (dialect := text.dialect) is None:
         return None
     names = column_names(dialect.header or [""] * dialect.width)
-    if dialect.header is None or dialect.lines_above > 1:
+    is_known = flags.header or any(match_name(names, name) for name in expected)
+    if dialect.header is None or dialect.lines_above > 1 or not is_known:
         header = "below its header" if dialect.header else "with no header"
         line = (flags.skip_lines or 0) + dialect.lines_above + 1
         notes.append(f"{path}: the rows start at line {line}, {header}.")

@@ -48,7 +48,7 @@ class Schema:
             if absent := [name for name in used if found[name] is None]:
                 raise ConfigError(
                     f"the model needs a column {absent[0]!r}, which the file lacks. "
-                    + suggest([n for n in sheet.names if n not in found.values()], absent[0])
+                    + suggest(sheet.names, absent[0], taken=set(found.values()))
                 )
             return {name: match for name, match in found.items() if match}
         names = list(sheet.names)

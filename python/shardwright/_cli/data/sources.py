@@ -5,6 +5,7 @@ import gzip
 import lzma
 import re
 import shutil
+import stat
 import sys
 import tempfile
 import zipfile
@@ -23,21 +24,38 @@ else:
 
 READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, zstd.ZstdError)
 # What Spark, archivers and people leave beside their data, and a checkpoint's files.
-_NOT_DATA = re.compile(r"^([._]|~\$|readme|licen[cs]e)|\.(md|json|crc|safetensors)$", re.I)
+_NOT_DATA = re.compile(
+    r"^([._]|~\$|(readme|licen[cs]e)([.-]|$))|\.(md|json|crc|safetensors)$", re.I
+)
+# Each of these would pass for separated text.
+_NOT_TABLES = {
+    rb".{257}ustar[\0 ]": "it is a tar archive. Unpack it, and give the files to read",
+    rb'[\s\[]*\{\s*"[^"]*"\s*:': "it is JSON. Save it as CSV or Parquet",
+}
 
 
 def list_files(paths: Sequence[Path]) -> list[Path]:
     """A folder stands for its files at any depth, with part-9 before part-10."""
     files = []
     for path in paths:
-        if not path.is_dir():
-            files.append(path)
-            continue
-        found = [f for f in path.rglob("*") if f.is_file() and _is_data(f.relative_to(path))]
+        try:
+            found = list(_walk(path))
+        except OSError as error:
+            raise ConfigError(f"cannot read {error.filename}: {error.strerror}.") from error
         if not found:
             raise ConfigError(f"the folder {path} has no data files.")
         files += sorted(found, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
     return files
+
+
+def _walk(path: Path) -> Iterator[Path]:
+    """Not `rglob`, which passes over linked folders and those that it may not read."""
+    if not stat.S_ISDIR(path.stat().st_mode):
+        yield path
+        return
+    for entry in path.iterdir():
+        if not _NOT_DATA.search(entry.name):
+            yield from _walk(entry)
 
 
 @contextmanager
@@ -54,6 +72,10 @@ def open_content(path: Path, on_bytes: Callable[[bytes], None]) -> Iterator[IO[b
         for magic, decompress in _DECOMPRESSORS.items():
             if re.match(magic, start):
                 stream = stack.enter_context(decompress(stream))
+        start = peek(stream, 512)
+        for magic, cause in _NOT_TABLES.items():
+            if re.match(magic, start, re.DOTALL):
+                raise OSError(cause)
         yield stream
 
 
