@@ -1,16 +1,19 @@
 """`shardwright train` and `shardwright demo`, end to end."""
 
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from cli.running import DATA, needs_data, shardwright, train
+from cli.running import DATA, ON_LOOPBACK, needs_data, shardwright, train
 from shardwright._cli.demo import compare
 from shardwright._cli.failure import RunError
 from shardwright._cli.job import Result
@@ -33,6 +36,11 @@ def test_it_learns(alone):
     assert alone.keys() == {"rows", "steps", "loss", "auc", "reshards"}
     assert (alone["rows"], alone["steps"], alone["reshards"]) == (451, 30, [])
     assert alone["auc"] > 0.8
+
+
+def test_the_names_of_the_columns_do_not_change_the_result(small_run, alone, clicks, tmp_path):
+    (tmp_path / "rows").write_text(clicks.read_text().partition("\n")[2])
+    assert train(tmp_path / "rows", *small_run[1:], "--label=6", "--workers=1")[0] == alone
 
 
 def test_workers_and_layouts_do_not_change_the_result(small_run, alone, plan_file):
@@ -90,6 +98,25 @@ def test_under_torchrun(small_run, alone):
     assert log.count("on 2 workers") == 1
 
 
+def set_variables(variables):
+    os.environ.update(variables)
+
+
+def test_workers_that_read_different_files_are_refused(small_run, clicks, tmp_path):
+    (tmp_path / "stale").write_text(clicks.read_text().replace(",1\n", ",0\n", 1))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+
+    def worker(rank, file):
+        variables = place | ON_LOOPBACK | {"WORLD_SIZE": "2", "RANK": str(rank)}
+        prepare = partial(set_variables, variables)
+        return shardwright("train", file, *small_run[1:], prepare=prepare, code=2).stderr
+
+    with ThreadPoolExecutor() as threads:
+        for log in threads.map(worker, range(2), [clicks, tmp_path / "stale"]):
+            assert "workers 0 and 1 differ in the bytes of their files" in log
+
+
 @needs_data
 def test_movietweetings():
     csv, parquet = (
@@ -101,7 +128,7 @@ def test_movietweetings():
     resharded, _ = train(csv, *flags, "--workers=2", *reshards)
     steady, _ = train(parquet, *flags, "--workers=1")
     assert resharded["auc"] >= 0.76
-    assert steady["loss"] == pytest.approx(0.57473607, abs=1e-5)
+    assert steady["loss"] == pytest.approx(0.57489413, abs=1e-5)
     assert resharded["loss"] == pytest.approx(steady["loss"], abs=1e-3)
     assert [(r["step"], r["bytes_moved"] > 0) for r in resharded["reshards"]] == [
         (20, True),

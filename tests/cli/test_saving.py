@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,25 +12,9 @@ from pathlib import Path
 import pytest
 
 from cli.running import ON_LOOPBACK, shardwright, train
+from shardwright._cli import launch, saver
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "killed_worker.py"
-
-# The workers die after their first save. They are forked, and so inherit this.
-DIES_AFTER_A_SAVE = """
-import os, signal, sys
-from shardwright._cli import launch, main, saver
-
-launch._START_METHOD = "fork"
-save = saver.Saver.save
-
-def save_and_die(self, progress):
-    save(self, progress)
-    os.kill(os.getpid(), signal.SIGKILL)
-
-saver.Saver.save = save_and_die
-sys.exit(main())
-"""
-
 
 # The first attempt fails. In the second, rank 1 comes late.
 LATE_AFTER_A_RESTART = """
@@ -49,12 +34,23 @@ run_on_workers(work, 2)
 """
 
 
+def die_after_the_first_save():
+    """The workers are forked, and so inherit this."""
+    save = saver.Saver.save
+
+    def save_and_die(self, progress):
+        save(self, progress)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    launch._START_METHOD, saver.Saver.save = "fork", save_and_die
+
+
 def test_a_resumed_run_ends_where_an_unbroken_one_does(saved_run, plan_file, tmp_path):
     flags = [*saved_run.flags, f"--out={tmp_path / 'model'}", "--resume"]
     flags += [f"--reshard=5:{plan_file()}", "--reshard=13:auto", "--reshard=20:row_wise"]
-    command = [sys.executable, "-c", DIES_AFTER_A_SAVE, "train", *flags, "--save-every=13"]
-    first = subprocess.run([*command, "--workers=3"], capture_output=True, text=True, timeout=240)
-    assert first.returncode == 1
+    first = shardwright(
+        "train", *flags, "--save-every=13", "--workers=3", prepare=die_after_the_first_save, code=1
+    )
     assert "starts afresh" in first.stdout
 
     # The plan file names rank 1, which is gone.

@@ -28,10 +28,11 @@ class DeepFM(nn.Module):
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         deep, wide = tables_of(schema)
-        self.tables = sw.EmbeddingBagCollection(
-            [_config(table, _DEEP_INIT) for table in deep] + [_config(table, 0) for table in wide],
-            device=torch.device("meta"),
-        )
+        configs = [_config(t, _DEEP_INIT) for t in deep] + [_config(t, 0) for t in wide]
+        self.tables = sw.EmbeddingBagCollection(configs, device=torch.device("meta"))
+        for place, config in enumerate(self.tables.embedding_bag_configs()):
+            # So that a file trains alike whatever its header says, or with none.
+            config._stream_name = str(place)
         self._fields = len(deep)
         dense_width = schema.dense_width
         # SiLU, because at ReLU's kink a rounding error switches a gradient on or off.

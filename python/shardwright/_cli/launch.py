@@ -9,7 +9,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
@@ -20,7 +21,7 @@ from torch.multiprocessing.spawn import ProcessContext, ProcessException, start_
 from tqdm import tqdm
 
 from shardwright._cli.failure import RunError
-from shardwright._cli.torchrun import join_group
+from shardwright._cli.torchrun import join_group, require_alike
 from shardwright._cli.world import is_under_torchrun
 from shardwright._errors import CheckpointError, ConfigError, PlanError, ShardwrightError
 
@@ -32,16 +33,20 @@ _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _OUTCOME_FILE = "outcome"
 
 
-def run_on_workers(work: Callable[[], T], workers: int) -> T:
+def run_on_workers(
+    work: Callable[[], T], workers: int, facts: Mapping[str, object] | None = None
+) -> T:
     """Calls `work` on each rank of a process group, and returns what it returned on rank 0.
 
-    Under torchrun this process is one of the ranks, and gets its own result.
+    Under torchrun this process is one of the ranks, and gets its own result. All of them must
+    then have the same `facts`.
     """
     if is_under_torchrun():
         # A Python handler would not run while this rank waits in Gloo.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, signal.SIG_DFL)
         join_group()
+        require_alike(facts or {})
         try:
             outcome = _run_in_group(work)
         except ShardwrightError as error:  # Such as a lost peer, which is no mistake of the user's.
@@ -58,6 +63,9 @@ def run_on_workers(work: Callable[[], T], workers: int) -> T:
 def _start_and_wait(work: Callable[[], object], workers: int, folder: Path) -> None:
     # It would log a line for each worker that it ends.
     logging.getLogger(start_processes.__module__).setLevel(logging.ERROR)
+    if _START_METHOD == "fork":
+        # Each worker would load it for its optimizer, which takes as long as PyTorch itself.
+        import_module("torch._dynamo")
     arguments = (work, workers, folder)
     try:
         _wait(start_processes(_worker, arguments, workers, join=False, start_method=_START_METHOD))

@@ -1,6 +1,7 @@
 """Joins the process group of a job that torchrun started, or restarted."""
 
 import time
+from collections.abc import Mapping
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
@@ -8,6 +9,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import rendezvous
 
 from shardwright._cli.failure import RunError
+from shardwright._errors import ConfigError
 
 _POLL_SECONDS = 0.01
 
@@ -21,6 +23,16 @@ def join_group() -> None:
     attempt = _name_attempt(store, rank, ranks)
     store = PrefixStore(f"attempt/{attempt}", store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+
+
+def require_alike(facts: Mapping[str, object]) -> None:
+    """Collective. Each worker has read the files and the flags for itself."""
+    gathered = [facts] * dist.get_world_size()
+    dist.all_gather_object(gathered, facts)
+    for rank, theirs in enumerate(gathered):
+        for subject, fact in gathered[0].items():
+            if theirs[subject] != fact:
+                raise ConfigError(f"workers 0 and {rank} differ in {subject}. Give all the same.")
 
 
 def _name_attempt(store: Store, rank: int, ranks: int) -> str:

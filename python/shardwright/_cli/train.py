@@ -79,4 +79,10 @@ def _train(job: Job, workers: int) -> Result:
     from shardwright._cli.launch import run_on_workers
     from shardwright._cli.training import train
 
-    return run_on_workers(partial(train, job), workers)
+    dataset = job.dataset
+    facts = {
+        "the bytes of their files": dataset.digest,
+        "their flags": (dataset.schema.label, dataset.training_rows, job.order),
+        "the checkpoint that they find in --out": job.start.step,
+    }
+    return run_on_workers(partial(train, job), workers, facts)

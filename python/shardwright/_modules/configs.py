@@ -56,6 +56,9 @@ class TableConfig:
     enable_embedding_update: bool = _unsupported(False)
     stash_weights: bool = _unsupported(False)
 
+    # No field. If set, it decides the initial weights on `meta`, in place of the name.
+    _stream_name = ""
+
     def __post_init__(self) -> None:
         for option in fields(self):
             if "unsupported" in option.metadata and getattr(self, option.name) != option.default:

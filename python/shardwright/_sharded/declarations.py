@@ -59,7 +59,7 @@ class Declarations:
             for config in module._configs:
                 key = config.name if uses[config.name] == 1 else join(path, config.name)
                 # Not the key: initial weights must not depend on what a module is called.
-                stream = f"{config.name}.{seen[config.name]}"
+                stream = f"{config._stream_name or config.name}.{seen[config.name]}"
                 seen[config.name] += 1
                 chosen = chosen_options(path, module._table_weight(config))
                 self.tables.append(_declare_table(key, stream, path, module, config, chosen))

@@ -31,12 +31,16 @@ class ColumnFlags:
 
 @dataclass(frozen=True)
 class Dataset:
-    """The first `training_rows` examples train the model, and the others are held out."""
+    """The first `training_rows` examples train the model, and the others are held out.
+
+    `digest` stands for the bytes of the files.
+    """
 
     schema: Schema
     examples: StoredExamples
     training_rows: int
     positive_share: float
+    digest: str
 
     @property
     def held_out_rows(self) -> int:
@@ -73,7 +77,8 @@ def prepare_dataset(sheet: Sheet, flags: ColumnFlags, holdout: float) -> Dataset
     if positives in (0, training_rows):
         raise ConfigError(
             f"the label {str(label)!r} is {min(positives, 1)} in all {training_rows:,} training "
-            "rows, so there is nothing to learn. Shuffle the file if it is sorted by label."
+            "rows, so there is nothing to learn. Check --label, or shuffle the file if it is "
+            "sorted by label."
         )
 
     def decide(name: str) -> Column:
@@ -93,4 +98,5 @@ def prepare_dataset(sheet: Sheet, flags: ColumnFlags, holdout: float) -> Dataset
         )
     examples, _ = schema.encode(sheet, notations, labels)
     # In float32, like the labels, on which the model's first bias depends to the last bit.
-    return Dataset(schema, examples, training_rows, float(np.float32(positives / training_rows)))
+    positive_share = float(np.float32(positives / training_rows))
+    return Dataset(schema, examples, training_rows, positive_share, sheet.digest)
