@@ -76,7 +76,7 @@ class Encoder:
 
 
 def _storable(value: object, where: str) -> torch.Tensor:
-    if torch.nn.parameter.is_lazy(value):
+    if isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value):
         raise CheckpointError(f"{where} is lazy, and has no values yet. Run the model once first.")
     if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
         raise CheckpointError(
