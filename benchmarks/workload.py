@@ -48,6 +48,7 @@ class Setup:
     hosts: int = 1  # What the systems are told. Every rank runs on this machine.
     threads: int = 1
     samples: int = SAMPLES  # A hint for planners.
+    bits: Literal[8, 4] | None = None  # Of quantized tables, whose only work is a forward.
     equal_magnitudes: bool = False  # See `column_factors`.
 
     @property

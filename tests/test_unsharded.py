@@ -92,7 +92,7 @@ def test_sequence_rows_follow_the_ids():
 
 
 @pytest.mark.parametrize("bags", [[], [[], []]], ids=["no samples", "no ids"])
-@pytest.mark.parametrize("data_type", list(sw.DataType))
+@pytest.mark.parametrize("data_type", [sw.DataType.FP32, sw.DataType.FP16])
 def test_empty_batches_give_zeros_and_no_gradient(bags, data_type):
     collection = pooled(pooling=MEAN, data_type=data_type)
     output = collection(batch_of({"f": bags})).values()

@@ -13,6 +13,7 @@ MODULES = (
     "gradual",
     "checkpoints",
     "devices",
+    "serving",
     "files",
     "planning",
     "cost_model",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 _NAMES_BY_MODULE = {
     "_checkpoint.loading": ["load"],
     "_checkpoint.saving": ["save"],
+    "_checkpoint.serving": ["open_tables"],
     "_compat.env": ["ShardingEnv", "get_local_size"],
     "_compat.fused_params": ["EmbOptimType"],
     "_compat.layouts": ["ShardingType", "column_wise", "row_wise"],
@@ -50,6 +51,7 @@ _NAMES_BY_MODULE = {
     "_model.planner": ["EmbeddingShardingPlanner"],
     "_model.rebalancer": ["AutoRebalancer"],
     "_planning.settings": ["ParameterConstraints", "Topology"],
+    "_model.quantizing": ["quantize"],
     "_model.reports": ["ReshardReport"],
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
@@ -58,6 +60,7 @@ __all__ = sorted(_MODULE_BY_NAME)
 if TYPE_CHECKING:
     from shardwright._checkpoint.loading import load as load
     from shardwright._checkpoint.saving import save as save
+    from shardwright._checkpoint.serving import open_tables as open_tables
     from shardwright._compat.env import ShardingEnv as ShardingEnv
     from shardwright._compat.env import get_local_size as get_local_size
     from shardwright._compat.fused_params import EmbOptimType as EmbOptimType
@@ -103,6 +106,7 @@ if TYPE_CHECKING:
     from shardwright._model.pipeline import TrainPipelineSparseDist as TrainPipelineSparseDist
     from shardwright._model.planner import EmbeddingShardingPlanner as EmbeddingShardingPlanner
     from shardwright._model.rebalancer import AutoRebalancer as AutoRebalancer
+    from shardwright._model.quantizing import quantize as quantize
     from shardwright._model.reports import ReshardReport as ReshardReport
     from shardwright._modules.collections import EmbeddingBagCollection as EmbeddingBagCollection
     from shardwright._modules.collections import EmbeddingCollection as EmbeddingCollection

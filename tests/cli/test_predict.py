@@ -142,3 +142,13 @@ def test_inspect_needs_no_pytorch(saved_run):
     sizes = [(saved_run.model / file["path"]).stat().st_size for file in contents["files"]]
     assert [file["bytes"] for file in contents["files"]] == sizes
     assert contents["verified"]
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("fp16", 1e-3), ("int8", 3e-3), ("int4", 3e-2)])
+def test_a_quantized_export_scores_nearly_the_same(
+    command, scores, saved_run, frame, tmp_path, dtype, error
+):
+    assert command("export", saved_run.model, tmp_path / "out", "--quantize", dtype)[0] == 0
+    assert {t.data_type.name for t in sw.open_tables(tmp_path / "out").values()} == {dtype.upper()}
+    exact, rounded = scores(frame.write_csv()), scores(frame.write_csv(), model=tmp_path / "out")
+    assert 0 < np.abs(np.subtract(exact, rounded)).max() < error

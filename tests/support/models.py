@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -118,12 +119,23 @@ def unsharded(tables, device="cpu", dense=True, net=Net):
     return net({name: collection(own, device) for name, own in by_module(tables).items()}, dense)
 
 
-def shard(module, plan=None, **options):
-    """Shards where "cuda" tiles can do without a GPU, and on the hosts of `ranks_per_host`."""
-    options.setdefault("ssd_dir", tempfile.gettempdir())
+@contextmanager
+def _test_machine():
+    """Where "cuda" tiles can do without a GPU, on the hosts of `ranks_per_host`."""
     variables = {"LOCAL_WORLD_SIZE": str(ranks_per_host()), "SHARDWRIGHT_EMULATE_CUDA": "1"}
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch.object(Options, "tile_device", return_value=DEFAULT_DEVICE),
     ):
+        yield
+
+
+def shard(module, plan=None, **options):
+    options.setdefault("ssd_dir", tempfile.gettempdir())
+    with _test_machine():
         return sw.DistributedModelParallel(module, plan=plan, **options)
+
+
+def quantize(model, dtype):
+    with _test_machine():
+        return sw.quantize(model, dtype)

@@ -35,8 +35,15 @@ impl Checkpoint {
         py.detach(|| self.0.verify()).map_err(to_python)
     }
 
-    fn export(&self, py: Python<'_>, out: PathBuf) -> PyResult<PathBuf> {
-        py.detach(|| self.0.export(&out)).map_err(to_python)
+    #[pyo3(signature = (out, element_type=None))]
+    fn export(
+        &self,
+        py: Python<'_>,
+        out: PathBuf,
+        element_type: Option<&str>,
+    ) -> PyResult<PathBuf> {
+        let element_type = element_type.map(crate::encode::element_type).transpose()?;
+        py.detach(|| self.0.export(&out, element_type)).map_err(to_python)
     }
 
     fn object(&self, py: Python<'_>, name: &str) -> PyResult<Option<(String, String)>> {
@@ -45,7 +52,7 @@ impl Checkpoint {
     }
 
     fn read_tensor(&self, py: Python<'_>, name: &str, mut into: Array) -> PyResult<()> {
-        py.detach(|| self.0.read_tensor(name, into.bytes_mut())).map_err(to_python)
+        py.detach(|| self.0.read_tensor(name, into.values_mut())).map_err(to_python)
     }
 }
 

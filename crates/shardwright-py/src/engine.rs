@@ -66,7 +66,7 @@ impl Drop for Busy {
 type ModeArgument = (usize, bool, bool, bool, bool);
 type Output = (Memory, (usize, usize));
 type ProgressResult = (usize, usize, usize, Vec<usize>);
-type View = (&'static str, Interval, Interval, Option<Memory>);
+type View = (&'static str, Interval, Interval, Interval, Option<Memory>);
 
 fn mode((collection, training, records_gradients, syncs, learns_weights): ModeArgument) -> Mode {
     Mode { collection, training, records_gradients, syncs, learns_weights }
@@ -314,6 +314,13 @@ impl Engine {
         })
     }
 
+    fn convert_from(&self, py: Python<'_>, source: &Self) -> PyResult<()> {
+        let converted = self.with(py, |engine| {
+            engine.convert_from(&source.engine.lock().unwrap_or_else(PoisonError::into_inner))
+        });
+        source.interruption.take().map_or(converted, Err)
+    }
+
     fn step(&self, py: Python<'_>, table: usize) -> PyResult<u64> {
         self.with(py, |engine| Ok(engine.step(table)))
     }
@@ -329,7 +336,8 @@ impl Engine {
         self.with(py, |engine| {
             let views = engine.local_areas(table, array).into_iter().map(|(device, area)| {
                 let memory = engine.view(device, &area).map(Memory);
-                (device.name(), interval(&area.rect.rows), interval(&area.strip.columns), memory)
+                let (rows, cells) = (interval(&area.rect.rows), interval(&area.rect.columns));
+                (device.name(), rows, interval(&area.strip.columns), cells, memory)
             });
             Ok(views.collect())
         })
@@ -360,7 +368,7 @@ impl Engine {
     ) -> PyResult<()> {
         let mut into = given::<Option<Array>>(into, Error::Call);
         self.with(py, |engine| {
-            let into = into.as_mut().map(|into| into.as_mut().map(Array::bytes_mut));
+            let into = into.as_mut().map(|into| into.as_mut().map(Array::values_mut));
             engine.gather(array, rank0_only, into.map_err(|error| error.clone()))
         })
     }

@@ -3,10 +3,12 @@
 
 mod arguments;
 mod checkpoint;
+mod encode;
 mod engine;
 mod errors;
 mod memory;
 mod planner;
+mod serve;
 mod store;
 mod tensor_file;
 mod wire;
@@ -21,6 +23,8 @@ mod _core {
     #[pymodule_export]
     use crate::checkpoint::{CheckedLoad, Checkpoint, Snapshot};
     #[pymodule_export]
+    use crate::encode::encode_rows;
+    #[pymodule_export]
     use crate::engine::{Call, Engine, Request};
     use crate::errors::to_python;
     #[pymodule_export]
@@ -31,6 +35,8 @@ mod _core {
     use crate::memory::Memory;
     #[pymodule_export]
     use crate::planner::{calibrate, calibration_path, plan};
+    #[pymodule_export]
+    use crate::serve::Tables;
     #[pymodule_export]
     use crate::tensor_file::TensorFile;
 

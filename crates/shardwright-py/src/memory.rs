@@ -67,11 +67,13 @@ impl Array {
     }
 
     /// Empty if the array is read-only.
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
+    pub fn values_mut<T: Pod>(&mut self) -> &mut [T] {
         if self.0.readonly() || self.0.len_bytes() == 0 {
             return &mut [];
         }
         // SAFETY: as in `values`, and the buffer is writable.
-        unsafe { std::slice::from_raw_parts_mut(self.0.buf_ptr().cast(), self.0.len_bytes()) }
+        bytemuck::cast_slice_mut(unsafe {
+            std::slice::from_raw_parts_mut(self.0.buf_ptr().cast::<u8>(), self.0.len_bytes())
+        })
     }
 }

@@ -41,7 +41,7 @@ impl TensorFile {
         mut into: Array,
     ) -> PyResult<usize> {
         let part: Vec<_> = part.into_iter().map(|(start, stop)| start..stop).collect();
-        let into = into.bytes_mut();
+        let into = into.values_mut();
         py.detach(|| self.0.read(name, &part, into)).map_err(to_python)
     }
 }

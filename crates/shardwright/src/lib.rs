@@ -1,7 +1,8 @@
 //! Sharded embedding tables that move between layouts, ranks and devices while a job runs.
 //!
-//! This crate decides and computes; it knows nothing of Python or PyTorch, and moves bytes between
-//! ranks through a transport that its caller supplies. `docs/architecture.md` is the map.
+//! This crate is the engine of the Python package `shardwright`, which trains such tables. From Rust
+//! alone it serves them: [`Tables`] maps a checkpoint or an export, and answers pooled and sequence
+//! look-ups from any number of threads.
 
 // Most ranges here are data, such as a tile's rows, and a list often has one.
 #![allow(clippy::single_range_in_vec_init)]
@@ -24,6 +25,7 @@ mod planner;
 mod ranges;
 mod reshard;
 mod route;
+mod serve;
 mod store;
 mod table;
 mod tensor_file;
@@ -31,13 +33,16 @@ mod tensor_file;
 mod testing;
 mod threads;
 
+pub use serve::{Bags, Error, Pooling, Table, Tables};
+pub use table::ElementType;
+
 /// What the Python binding and the benchmarks need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::checkpoint::{Checkpoint, Object, TensorSpec, Usage};
     pub use crate::engine::*;
     pub use crate::error::{Error, Result};
-    pub use crate::kernel::{Bags, Gradient, Part, Rule, VectorPath};
+    pub use crate::kernel::{Bags, Encoded, Gradient, Part, Rule, VectorPath};
     pub use crate::layout::{Device, Layout, Owner, PlanFile, Recipe, Rect, World};
     pub use crate::memory::{Buffer, Matrix, MatrixMut, Span};
     pub use crate::peers::{Ticket, Wire};

@@ -153,6 +153,7 @@ def _add_export_flags(export: ArgumentParser) -> None:
     _add_model(export)
     add = export.add_argument
     add("out", type=Path, metavar="OUT", help="a .safetensors file, or a folder to put it in")
+    add("--quantize", choices=["int8", "int4", "fp16"], help="the type to store the tables in")
 
 
 def _add_model(command: ArgumentParser) -> None:

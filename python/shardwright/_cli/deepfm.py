@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import nn
@@ -76,11 +77,17 @@ def model_to_train(job: Job) -> DeepFM:
 
 
 def model_to_predict(schema: Schema, path: Path) -> nn.Module:
-    module = DeepFM(schema)
-    sw.apply_optimizer_in_backward(sw.RowWiseAdagrad, module.tables.parameters(), {"lr": _DEEP_LR})
-    model = sw.DistributedModelParallel(module)
+    """With each table in the type that it was saved in."""
+    names: dict[sw.DataType, Literal["int8", "int4", "fp16"]] = {
+        sw.DataType.INT8: "int8",
+        sw.DataType.INT4: "int4",
+        sw.DataType.FP16: "fp16",
+    }
+    saved = sw.open_tables(path).values()
+    types = {table.name: names[table.data_type] for table in saved if table.data_type in names}
+    model = sw.DistributedModelParallel(sw.quantize(DeepFM(schema), types))
     sw.load(model, path)
-    return model.eval()
+    return model
 
 
 def dense_optimizer(model: nn.Module) -> torch.optim.Optimizer:

@@ -6,5 +6,6 @@ from shardwright._core import Checkpoint
 
 
 def run(arguments: Namespace) -> None:
-    file = Checkpoint(arguments.model).export(arguments.out)
+    element_type = "float16" if arguments.quantize == "fp16" else arguments.quantize
+    file = Checkpoint(arguments.model).export(arguments.out, element_type)
     print(f"Wrote {file}: {file.stat().st_size:,} bytes.")

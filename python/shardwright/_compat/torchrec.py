@@ -1,6 +1,7 @@
 """TorchRec's two collections. Its classes are only looked up, so it is never imported here."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache, partial
 from typing import Any
@@ -27,6 +28,10 @@ _UNSUPPORTED = (
     "modules.fused_embedding_modules.FusedEmbeddingBagCollection",
     "modules.fused_embedding_modules.FusedEmbeddingCollection",
 )
+_CHOICES: dict[str, Mapping[str, object]] = {
+    "data_type": {"FP32": DataType.FP32, "FP16": DataType.FP16},
+    "pooling": PoolingType.__members__,
+}
 
 
 def _loaded(name: str) -> Any:
@@ -116,12 +121,12 @@ def _config(theirs: Any, kind: type[TableConfig]) -> TableConfig:
     options = {f.name: getattr(theirs, f.name) for f in fields(kind) if hasattr(theirs, f.name)}
     # For feature processors, which here have run by the time of the look-up.
     options.pop("need_pos", None)
-    for name, ours in ("data_type", DataType), ("pooling", PoolingType):
+    for name, ours in _CHOICES.items():
         if name in options:
-            if (member := options[name].name) not in ours.__members__:
+            if (member := options[name].name) not in ours:
                 raise ConfigError(
                     f'table "{theirs.name}": {name}={member} is not supported. Use '
-                    f"{' or '.join(ours.__members__)}."
+                    f"{' or '.join(ours)}."
                 )
             options[name] = ours[member]
     # TorchRec writes its default as an init_fn, which we can run without the whole table.

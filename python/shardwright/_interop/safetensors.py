@@ -101,7 +101,8 @@ def _with_memory(meta: torch.Tensor, device: str) -> torch.Tensor:
 def _parts(tensor: torch.Tensor) -> Iterator[tuple[Part, torch.Tensor]]:
     """Each part of the whole that this rank holds, with a view of it."""
     if (table := TableArray.behind(tensor)) is not None:
-        yield from (((tile.rows, tile.columns), tile.weight) for tile in table.local_tiles())
+        for row, cell, view in table.shards():
+            yield (range(row, row + len(view)), range(cell, cell + view.shape[1])), view
     elif isinstance(tensor, DTensor):
         local = tensor.to_local()
         yield from local_parts(local, tensor.shape, tensor.placements, tensor.device_mesh)

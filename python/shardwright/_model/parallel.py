@@ -74,8 +74,8 @@ class DistributedModelParallel(nn.Module):
             get_default_sharders() if sharders is None else sharders
         )
         self._world = World(env, timeout)
-        options = Options(plan, self._sharders, device, on_bad_id, wire_dtype, ssd_dir)
-        root, self._engine, self._sharded_modules = shard(module, self._world, options)
+        self._options = Options(plan, self._sharders, device, on_bad_id, wire_dtype, ssd_dir)
+        root, self._engine, self._sharded_modules = shard(module, self._world, self._options)
         self._ddp_kwargs = dict(ddp_kwargs or {})
         self._ddp: DistributedDataParallel | None
         self._ddp_may_block = False

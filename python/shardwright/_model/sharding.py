@@ -1,7 +1,5 @@
 """Builds a model's engine, and puts sharded modules in place of its collections."""
 
-import json
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,13 +15,14 @@ from shardwright._errors import ConfigError, PlanError, attempt
 from shardwright._layout import ShardingPlan
 from shardwright._model.dense import materialize
 from shardwright._model.options import Options
+from shardwright._model.starting import Blueprint, start_engine
 from shardwright._model.survey import Survey
 from shardwright._model.world import World
 from shardwright._modules.base import _Collection
+from shardwright._modules.quantized import SCALE_KEY
 from shardwright._sharded.collections import ShardedCollection
 from shardwright._sharded.engine import Engine
 from shardwright._sharded.sharders import Sharder, sharder_for
-from shardwright._sharded.torch_store import TorchStore, cuda_store
 
 
 @dataclass(eq=False)
@@ -70,42 +69,29 @@ def shard(
 
 
 def _build_engine(root: nn.Module, world: World, options: Options) -> tuple[Survey, Engine]:
-    prepared = attempt(lambda: _prepare(root, world, options))
-    setup, store = (prepared, None) if isinstance(prepared, str) else prepared[1:]
-    _core.Engine.set_threads(torch.get_num_threads())
-    core = _core.Engine((world.rank, world.size), world.wire, setup, store)
-    survey = cast(Survey, prepared[0])  # Or the core would have raised.
-
-    engine = Engine(core, survey.declarations, store, world.rank, options.torch_device())
-    for weight, arrays, given in zip(
-        survey.weights, engine.arrays, engine.given_weights, strict=True
+    surveyed = attempt(lambda: _survey(root, world, options))
+    engine = start_engine(world, options, surveyed if isinstance(surveyed, str) else surveyed[1])
+    survey = cast(Survey, surveyed[0])  # Or the core would have raised.
+    for table, arrays, given in zip(
+        survey.tables, engine.arrays, engine.given_weights, strict=True
     ):
-        if given:
-            arrays[0].scatter(weight if world.rank == 0 else None)
+        for array in arrays if given else ():
+            if not array.is_state:
+                whole = getattr(table, "weight" if array.name == "weight" else SCALE_KEY)
+                array.scatter(whole if world.rank == 0 else None)
     return survey, engine
 
 
-def _prepare(
-    root: nn.Module, world: World, options: Options
-) -> tuple[Survey, bytes, TorchStore | None]:
+def _survey(root: nn.Module, world: World, options: Options) -> tuple[Survey, Blueprint]:
     if world.problem is not None:
         raise ConfigError(world.problem)
     options.check()
-    survey, device = Survey(root, options.sharders), options.torch_device()
-    setup = {
-        "tables": [table.spec for table in survey.declarations.tables],
-        "collections": survey.declarations.collection_specs,
-        "recipes": survey.declarations.recipes({} if options.plan is None else options.plan),
-        "device": options.tile_device(),
-        "ssd_dir": options.ssd_path(),
-        "on_bad_id": options.on_bad_id,
-        "bfloat16_wire": options.wire_dtype == torch.bfloat16,
-        # Every rank draws one, so that their generators stay in step. Rank 0's is used.
-        "seed": int(torch.randint(2**63 - 1, (), device="cpu")),
-        "ranks_per_host": int(os.environ.get("LOCAL_WORLD_SIZE", world.size)),
-        "given_weights": [not weight.is_meta for weight in survey.weights],
-    }
-    return survey, json.dumps(setup).encode(), cuda_store(device)
+    survey = Survey(root, options.sharders)
+    # Every rank draws one, so that their generators stay in step. Rank 0's is used.
+    seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+    given = [not weight.is_meta for weight in survey.weights]
+    plan = {} if options.plan is None else options.plan
+    return survey, Blueprint(survey.declarations, plan, seed, given)
 
 
 @contextmanager

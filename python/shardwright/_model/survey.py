@@ -36,6 +36,7 @@ class Survey:
         self.declarations = Declarations(
             collections, lambda path, weight: sharder_at[path]._table_options(weight)
         )
+        self.tables = [m._table(config) for m in self.collections for config in m._configs]
         self.weights = [m._table_weight(config) for m in self.collections for config in m._configs]
         self._check_parameters(root)
 

@@ -11,6 +11,7 @@ from torch import nn
 from shardwright._errors import ConfigError
 from shardwright._modules.batches import check_ids, checked_bags
 from shardwright._modules.configs import TableConfig, initialize_weight, torch_dtype
+from shardwright._modules.quantized import untrainable
 from shardwright._tensors.container import Device
 from shardwright._tensors.jagged import JaggedTensor
 from shardwright._tensors.keyed_jagged import KeyedJaggedTensor
@@ -33,6 +34,8 @@ class _Collection(nn.Module, Generic[Config]):
     _tables_attribute: ClassVar[str]
     """The name of the `ModuleDict` that has a module with a `weight` for each table."""
     _config_type: ClassVar[type[TableConfig]]
+    _for_inference = False
+    """Whether `quantize` made it."""
 
     def __init__(self, tables: Iterable[Config], device: Device | None) -> None:
         super().__init__()
@@ -52,6 +55,8 @@ class _Collection(nn.Module, Generic[Config]):
         self._initialize_tables()
 
     def _initialize_tables(self) -> None:
+        if self._for_inference:
+            return
         for config in self._configs:
             weight = self._table_weight(config)
             if not weight.is_meta:
@@ -71,21 +76,23 @@ class _Collection(nn.Module, Generic[Config]):
     def _table_weight(self, config: Config) -> torch.Tensor:
         return cast(torch.Tensor, self._table(config).weight)
 
+    def _output(self, rows: torch.Tensor) -> torch.Tensor:
+        return untrainable(rows) if self._for_inference else rows
+
     def _checked_lookups(
         self, batch: KeyedJaggedTensor, weighted: bool
-    ) -> Iterator[tuple[str, Config, torch.Tensor, JaggedTensor]]:
-        """For each feature: its key in the output, its table's config and weight, and its bags."""
+    ) -> Iterator[tuple[str, Config, nn.Module, JaggedTensor]]:
+        """For each feature: its key in the output, its table's config and module, and its bags."""
         bags = checked_bags(batch, [feature.name for feature in self._features], weighted)
         for feature in self._features:
             config = self._configs[feature.table]
-            weight = self._table_weight(config)
-            if weight.is_meta:
+            if self._table_weight(config).is_meta:
                 raise ConfigError(
                     f'table "{config.name}" is on the meta device, so it has no weights. Shard the '
                     "model with DistributedModelParallel, or build the collection on a real device."
                 )
             check_ids(feature.name, bags[feature.name].values(), config)
-            yield feature.key, config, weight, bags[feature.name]
+            yield feature.key, config, self._table(config), bags[feature.name]
 
     def _checked_configs(self, tables: Iterable[Config]) -> list[Config]:
         collection, wanted = type(self).__name__, self._config_type.__name__
@@ -98,6 +105,11 @@ class _Collection(nn.Module, Generic[Config]):
                 )
             config = replace(given)  # Checked again, and safe from later changes to the original.
             _check_table_name(position, config.name)
+            if torch_dtype(config.data_type) == torch.uint8:
+                raise ConfigError(
+                    f'table "{config.name}" has data_type={config.data_type}. Build it in FP32, on '
+                    "the meta device if it is large, and pass the model to quantize()."
+                )
             if config.name in configs:
                 raise ConfigError(f'two tables are named "{config.name}". Rename one of them.')
             configs[config.name] = config

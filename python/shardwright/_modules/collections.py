@@ -1,6 +1,7 @@
 """The two collections, unsharded: ordinary modules on PyTorch's operators."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from torch.nn import functional
 from shardwright._errors import ConfigError
 from shardwright._modules.base import _Collection
 from shardwright._modules.configs import EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from shardwright._modules.quantized import QuantizedTable
 from shardwright._tensors.container import Device
 from shardwright._tensors.jagged import JaggedTensor
 from shardwright._tensors.keyed import KeyedTensor
@@ -46,8 +48,8 @@ class EmbeddingBagCollection(_Collection[EmbeddingBagConfig]):
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """A row for each sample, with each feature's columns in the tables' declared order."""
         pooled = {
-            key: _pool(weight, bags, config.pooling)
-            for key, config, weight, bags in self._checked_lookups(features, self._is_weighted)
+            key: self._output(_pool(table, bags, config.pooling))
+            for key, config, table, bags in self._checked_lookups(features, self._is_weighted)
         }
         return KeyedTensor.from_tensor_list(list(pooled), list(pooled.values()))
 
@@ -93,24 +95,28 @@ class EmbeddingCollection(_Collection[EmbeddingConfig]):
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         """For each feature, its rows in the order of its ids, in bags of the same lengths."""
         return {
-            key: JaggedTensor(_gather(weight, bags.values()), lengths=bags.lengths())
-            for key, _, weight, bags in self._checked_lookups(features, weighted=False)
+            key: JaggedTensor(self._output(_gather(table, bags.values())), lengths=bags.lengths())
+            for key, _, table, bags in self._checked_lookups(features, weighted=False)
         }
 
     def _table_module(self, config: EmbeddingConfig, weight: torch.Tensor) -> nn.Module:
         return nn.Embedding(config.num_embeddings, config.embedding_dim, _weight=weight)
 
 
-def _gather(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def _gather(module: nn.Module, ids: torch.Tensor) -> torch.Tensor:
     """The rows for `ids`, in fp32 or wider."""
+    if isinstance(module, QuantizedTable):
+        return module.forward(ids)
+    table = cast(torch.Tensor, module.weight)
     return functional.embedding(ids, table).to(torch.promote_types(table.dtype, torch.float32))
 
 
-def _pool(table: torch.Tensor, bags: JaggedTensor, pooling: PoolingType) -> torch.Tensor:
+def _pool(module: nn.Module, bags: JaggedTensor, pooling: PoolingType) -> torch.Tensor:
+    table = cast(torch.Tensor, module.weight)
     ids, weights = bags.values().long(), bags.weights_or_none()
     if table.element_size() < torch.float32.itemsize:
         # Add in fp32, without converting the rows that the batch does not use.
-        table, ids = _gather(table, ids), torch.arange(len(ids), device=ids.device)
+        table, ids = _gather(module, ids), torch.arange(len(ids), device=ids.device)
     sums = functional.embedding_bag(
         ids,
         table,

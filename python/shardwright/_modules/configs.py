@@ -24,10 +24,24 @@ class DataType(Enum):
 
     FP32 = "FP32"
     FP16 = "FP16"
+    INT8 = "INT8"
+    """Only `quantize` makes such a table."""
+    INT4 = "INT4"
+    """Only `quantize` makes such a table."""
+
+
+def element_type(data_type: DataType) -> str:
+    """The core's name for it."""
+    return data_type.value.lower().replace("fp", "float")
+
+
+def cell_dtype(element_type: str) -> torch.dtype:
+    """Codes are kept in bytes."""
+    return {"float32": torch.float32, "float16": torch.float16}.get(element_type, torch.uint8)
 
 
 def torch_dtype(data_type: DataType) -> torch.dtype:
-    return {DataType.FP32: torch.float32, DataType.FP16: torch.float16}[data_type]
+    return cell_dtype(element_type(data_type))
 
 
 def _unsupported(default: Any) -> Any:

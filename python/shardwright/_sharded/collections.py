@@ -10,6 +10,7 @@ from shardwright import _core
 from shardwright._errors import ShardwrightError
 from shardwright._modules.base import _Collection
 from shardwright._modules.collections import EmbeddingBagCollection, EmbeddingCollection
+from shardwright._modules.quantized import SCALE_KEY, refuse_training
 from shardwright._sharded.arrays import TableArray
 from shardwright._sharded.buffers import to_tensor
 from shardwright._sharded.engine import Engine
@@ -22,15 +23,15 @@ from shardwright._tensors.sharded_table import ShardedTable
 class _Weight(ShardedTable):
     """A table's `weight`, whose `requires_grad` freezes and thaws the table."""
 
-    _handle: nn.Parameter
+    _table: "_Table"
 
     @property
     def requires_grad(self) -> bool:
-        return self._handle.requires_grad
+        return self._table._handle.requires_grad
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
-        self._handle.requires_grad = value
+        self._table.requires_grad_(value)
 
     def requires_grad_(self, mode: bool = True) -> Self:
         self.requires_grad = mode
@@ -40,28 +41,40 @@ class _Weight(ShardedTable):
 class _Table(nn.Module):
     """Stands where a table's own module stood, so that state dicts keep their keys."""
 
-    def __init__(self, array: TableArray, handle: nn.Parameter) -> None:
+    def __init__(self, engine: Engine, index: int) -> None:
         super().__init__()
-        self._array = array
-        vars(self)["_handle"] = handle  # Not registered: DDP and dense optimizers must not see it.
+        self._engine, self._index = engine, index
 
-    _handle: nn.Parameter
+    @property
+    def _handle(self) -> nn.Parameter:
+        """Not registered: DDP and dense optimizers must not see it."""
+        return self._engine.declarations.tables[self._index].handle
+
+    @property
+    def _arrays(self) -> dict[str, TableArray]:
+        """By their keys in a state dict."""
+        arrays = [array for array in self._engine.arrays[self._index] if not array.is_state]
+        return dict(zip(("weight", SCALE_KEY), arrays, strict=False))
 
     @property
     def weight(self) -> ShardedTable:
-        weight = _Weight(self._array.shape, self._array.dtype, self._array.shards())
-        weight._handle = self._handle
+        array = self._arrays["weight"]
+        weight = _Weight(array.shape, array.dtype, array.shards())
+        weight._table = self
         return weight
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad and self._engine.declarations.for_inference:
+            refuse_training()
         self._handle.requires_grad = requires_grad
         return self
 
     def extra_repr(self) -> str:
-        return ", ".join(map(str, self._array.shape))
+        config = self._engine.declarations.tables[self._index].config
+        return f"{config.num_embeddings}, {config.embedding_dim}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self._array.sharded()
+        destination.update({prefix + name: array.sharded() for name, array in self._arrays.items()})
 
     def _load_from_state_dict(
         self,
@@ -73,13 +86,14 @@ class _Table(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        key = prefix + "weight"
-        unexpected_keys += [name for name in state_dict if name.startswith(prefix) and name != key]
-        if key in state_dict:
-            self._array.check(state_dict[key], key)
-            self._array.load(state_dict[key])
-        else:
-            missing_keys.append(key)
+        arrays = {prefix + name: array for name, array in self._arrays.items()}
+        unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in arrays]
+        missing_keys += [key for key in arrays if key not in state_dict]
+        given = {key: array for key, array in arrays.items() if key in state_dict}
+        for key, array in given.items():
+            array.check(state_dict[key], key)
+        for key, array in given.items():
+            array.load(state_dict[key])
 
 
 class ShardedCollection(_Collection[Any]):
@@ -95,10 +109,7 @@ class ShardedCollection(_Collection[Any]):
         self._keys = [feature.key for feature in self._features]
         self._widths = [self._configs[feature.table].embedding_dim for feature in self._features]
         indices, tables = engine.declarations.tables_of[index], engine.declarations.tables
-        modules = {
-            tables[i].config.name: _Table(engine.arrays[i][0], tables[i].handle) for i in indices
-        }
-        self._hold_tables(modules)
+        self._hold_tables({tables[i].config.name: _Table(engine, i) for i in indices})
 
     def _drop_tables(self) -> None:
         self.add_module(self._tables_attribute, nn.ModuleDict())

@@ -1,8 +1,9 @@
 """A model's collections and tables, in the terms that the engine is built from."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torch import nn
 from shardwright._errors import PlanError
 from shardwright._layout import encode
 from shardwright._modules.base import _Collection
-from shardwright._modules.configs import EmbeddingBagConfig, TableConfig, torch_dtype
+from shardwright._modules.configs import DataType, EmbeddingBagConfig, TableConfig, element_type
 from shardwright._modules.optimizers import fused_options
+from shardwright._modules.quantized import cells_of
 
 DEFAULT_OPTIONS = fused_options(torch.optim.SGD, {"lr": 0.01})
 
@@ -52,6 +54,7 @@ class Declarations:
         self.collection_specs: list[dict[str, Any]] = []
         self.tables_of: list[range] = []
         """For each collection."""
+        self.for_inference = _are_for_inference(collections)
         uses = Counter(c.name for module in collections.values() for c in module._configs)
         seen: Counter[str] = Counter()
         for path, module in collections.items():
@@ -62,11 +65,28 @@ class Declarations:
                 stream = f"{config._stream_name or config.name}.{seen[config.name]}"
                 seen[config.name] += 1
                 chosen = chosen_options(path, module._table_weight(config))
+                chosen = None if self.for_inference else chosen
                 self.tables.append(_declare_table(key, stream, path, module, config, chosen))
             self.tables_of.append(range(first, len(self.tables)))
             self.collection_specs.append(_collection_spec(path, module, first))
         self._index = {join(t.module_path, t.config.name): i for i, t in enumerate(self.tables)}
         self._index |= {table.key: index for index, table in enumerate(self.tables)}
+
+    def quantized(self, data_types: list[DataType]) -> "Declarations":
+        """The same tables for inference, in the given types."""
+        quantized = copy.copy(self)
+        quantized.for_inference = True
+        quantized.tables = [
+            replace(
+                table,
+                config=replace(table.config, data_type=data_type),
+                options=DEFAULT_OPTIONS,
+                handle=nn.Parameter(torch.empty(0, device="cpu"), requires_grad=False),
+                spec={**table.spec, "element_type": element_type(data_type), "optimizer": "sgd"},
+            )
+            for table, data_type in zip(self.tables, data_types, strict=True)
+        ]
+        return quantized
 
     def find(self, key: object, module_path: str | None = None) -> int:
         """The table that a plan's key means, in the whole model or within one module."""
@@ -118,6 +138,16 @@ class Declarations:
         return found
 
 
+def _are_for_inference(collections: Mapping[str, _Collection[Any]]) -> bool:
+    kinds = {module._for_inference: path for path, module in collections.items()}
+    if len(kinds) > 1:
+        raise PlanError(
+            f'module "{kinds[True]}" is quantized, but "{kinds[False]}" is not. Pass the whole '
+            "model to quantize(), with a dict of the tables that are to change."
+        )
+    return True in kinds
+
+
 def _declare_table(
     key: str,
     stream: str,
@@ -126,7 +156,8 @@ def _declare_table(
     config: TableConfig,
     chosen: dict[str, Any] | None,
 ) -> TableDeclaration:
-    weight, shape = module._table_weight(config), (config.num_embeddings, config.embedding_dim)
+    weight, element = module._table_weight(config), element_type(config.data_type)
+    shape = (config.num_embeddings, cells_of(element, (0, config.embedding_dim))[1])
     if weight.shape != shape:
         raise PlanError(
             f'table "{key}" is declared {shape}, but its weight is {tuple(weight.shape)}.'
@@ -142,7 +173,7 @@ def _declare_table(
         "stream": stream,
         "rows": config.num_embeddings,
         "columns": config.embedding_dim,
-        "element_type": str(torch_dtype(config.data_type)).removeprefix("torch."),
+        "element_type": element,
         "optimizer": options["optimizer"],
         "initial_range": [float(config.get_weight_init_min()), float(config.get_weight_init_max())],
         "initial_state": options.get("initial_accumulator_value", 0.0),

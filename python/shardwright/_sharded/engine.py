@@ -10,6 +10,7 @@ import torch
 from shardwright import _core
 from shardwright._errors import attempt
 from shardwright._layout import ShardingPlan
+from shardwright._modules.quantized import untrainable
 from shardwright._sharded.arrays import TableArray
 from shardwright._sharded.backward import Recorded, Recorder, RecordGradients, WeightGradients
 from shardwright._sharded.batches import batch_arrays, learned_weights
@@ -44,7 +45,7 @@ class Engine:
             ]
             for index, table in enumerate(declarations.tables)
         ]
-        """For each table: its weights, then its optimizer's state."""
+        """For each table: its weights, then their scales or its optimizer's state."""
         self.optimizer = FusedOptimizer(core, declarations.tables, self.arrays)
         self.recorder = Recorder(self._update)
         self.steps = 0
@@ -76,7 +77,9 @@ class Engine:
         call, buffers = self.core.forward(mode, arrays, prefetched)
         outputs = [to_tensor(memory, "float32", shape) for memory, shape in buffers]
         tables = (self.declarations.tables[i] for i in self.declarations.tables_of[collection])
-        if torch.is_grad_enabled() and any(table.handle.requires_grad for table in tables):
+        if self.declarations.for_inference:
+            outputs = [untrainable(output) for output in outputs]
+        elif torch.is_grad_enabled() and any(table.handle.requires_grad for table in tables):
             record = partial(self.recorder.record, syncs=syncs)
             outputs = RecordGradients.apply(self._anchor, outputs, call, record)
         if weights is not None:

@@ -34,7 +34,7 @@ class FusedOptimizer(Optimizer):
         ]
         self._core, self._sealed = core, True
         self._keys = [table.weight_key for table in tables]
-        self._arrays = [list(table[1:]) for table in arrays]
+        self._arrays = [[array for array in table if array.is_state] for table in arrays]
         # Or a scheduler warns that step() was not called, which no user needs to do.
         self._opt_called = True
 

@@ -90,26 +90,24 @@ class TorchStore:
         for array, values in enumerate(arrays):
             strip.put(runs, array, values)
 
-    def read_rows(
-        self, key: StripKey, array: int, rows: Interval, columns: Interval
-    ) -> NDArray[Any]:
-        return _download([view for _, view in self._strip(key).views(array, rows, columns)])
+    def read_rows(self, key: StripKey, array: int, rows: Interval, cells: Interval) -> NDArray[Any]:
+        return _download([view for _, view in self._strip(key).views(array, rows, cells)])
 
     def write_rows(
-        self, key: StripKey, array: int, rows: Interval, columns: Interval, data: Memory
+        self, key: StripKey, array: int, rows: Interval, cells: Interval, data: Memory
     ) -> None:
         values = to_tensor(data, "uint8").view(self._strip(key).dtypes[array])
         values = values.view(rows[1] - rows[0], -1)
-        for first, view in self._strip(key).views(array, rows, columns):
+        for first, view in self._strip(key).views(array, rows, cells):
             view.copy_(values[first - rows[0] :][: len(view)])
 
     def views(
-        self, key: StripKey, array: int, rows: Interval, columns: Interval
+        self, key: StripKey, array: int, rows: Interval, cells: Interval
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """For a user to keep."""
         strip = self._strip(key)
         strip.settle()
-        for first, view in strip.views(array, rows, columns):
+        for first, view in strip.views(array, rows, cells):
             yield first, strip.lend(first, view)
 
     def _strip(self, key: StripKey) -> Strip:

@@ -15,6 +15,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils import dlpack
 
+from shardwright._modules.configs import cell_dtype
+from shardwright._modules.quantized import cells_of, decode
+
 BLOCK_BYTES = 64 << 20
 """The most that a block takes, over all its arrays. A move copies one at a time to resize it."""
 
@@ -40,6 +43,12 @@ Runs = list[tuple[Block, torch.Tensor]]
 """Blocks, each with some of its rows, counted from its start."""
 
 
+def array_cells(array: dict[str, str], columns: Interval) -> Interval:
+    """The cells of each row of an array that a tile with these columns holds."""
+    by_row = {"row": (0, 1), "row_pair": (0, 2)}
+    return by_row.get(array["extent"]) or cells_of(array["element_type"], columns)
+
+
 def upload(values: NDArray[Any], device: torch.device) -> torch.Tensor:
     # CUDA has read pageable memory by the time that it returns, so there is no need to wait.
     return torch.from_numpy(values).to(device, non_blocking=True)
@@ -50,10 +59,11 @@ class Strip:
         self, columns: Interval, arrays: list[dict[str, str]], device: torch.device
     ) -> None:
         self.width = columns[1] - columns[0]
-        self._first_column, self._device = columns[0], device
-        self._per_row = [array["extent"] == "row" for array in arrays]
-        self.dtypes: list[torch.dtype] = [getattr(torch, a["element_type"]) for a in arrays]
-        self._widths = [1 if per_row else self.width for per_row in self._per_row]
+        self._columns, self._device = columns, device
+        self._element_type = arrays[0]["element_type"]
+        self.dtypes = [cell_dtype(array["element_type"]) for array in arrays]
+        self._cells = [array_cells(array, columns) for array in arrays]
+        self._widths = [end - first for first, end in self._cells]
         row_bytes = sum(w * t.itemsize for w, t in zip(self._widths, self.dtypes, strict=True))
         self._block_rows = max(1, BLOCK_BYTES // row_bytes)
         self._blocks: list[Block] = []
@@ -85,13 +95,12 @@ class Strip:
             self.hold(self._ranges)
 
     def views(
-        self, array: int, rows: Interval, columns: Interval
+        self, array: int, rows: Interval, cells: Interval
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """A rectangle as a view in each block that it touches, with the view's first row."""
-        across = slice(columns[0] - self._first_column, columns[1] - self._first_column)
+        first = self._cells[array][0]
         for part in self._parts(rows):
-            view = part.arrays[array]
-            yield part.start, view if self._per_row[array] else view[:, across]
+            yield part.start, part.arrays[array][:, cells[0] - first : cells[1] - first]
 
     def lend(self, first: int, view: torch.Tensor) -> torch.Tensor:
         """A view for a user. Its rows stay where they are while it, or a view of it, lives."""
@@ -111,7 +120,11 @@ class Strip:
         order = self._block_of(rows).astype(np.min_scalar_type(high)).argsort(kind="stable")
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
-        return self.take(self.runs(rows[order]), 0), upload(places, self._device)
+        runs = self.runs(rows[order])
+        weights = self._select(runs, 0)
+        if weights.dtype == torch.uint8:
+            weights = decode(self._element_type, weights, self._select(runs, 1), self._columns)
+        return weights.float(), upload(places, self._device)
 
     def runs(self, rows: Rows) -> Runs:
         """The rows must come block by block."""
@@ -122,11 +135,14 @@ class Strip:
 
     def take(self, runs: Runs, array: int) -> torch.Tensor:
         """A copy in fp32."""
+        return self._select(runs, array).float()
+
+    def _select(self, runs: Runs, array: int) -> torch.Tensor:
         sizes = [len(within) for _, within in runs]
         taken = self._empty(sum(sizes), array)
         for (block, within), part in zip(runs, taken.split(sizes), strict=True):
             torch.index_select(block.arrays[array], 0, within, out=part)
-        return taken.float()
+        return taken
 
     def put(self, runs: Runs, array: int, values: torch.Tensor) -> None:
         parts = values.to(self.dtypes[array]).split([len(within) for _, within in runs])

@@ -6,9 +6,12 @@ use std::path::{Path, PathBuf};
 use super::folder::{create_durably, random_id, sync_folder};
 use super::open::{EXPORT_FILE, MANIFEST_FILE};
 use super::{Checkpoint, Manifest, SavedTable, TensorWriter, fault, refusal, seal};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::kernel::{Encoded, VectorPath};
 use crate::layout::{Device, DraftBand, Layout, Owner, Rect};
-use crate::memory::MatrixMut;
+use crate::memory::{Buffer, Matrix};
+use crate::ranges::steps;
+use crate::table::ElementType;
 
 /// Several blocks, so that few are read twice.
 const CHUNK_BYTES: usize = 32 << 20;
@@ -17,7 +20,8 @@ const EXPORTED_OBJECTS: [&str; 2] = ["dense", "extra"];
 
 impl Checkpoint {
     /// `out` is the file if it ends in `.safetensors`, and otherwise its folder. Returns the file.
-    pub fn export(&self, out: &Path) -> Result<PathBuf> {
+    /// Without an element type, each table keeps its own.
+    pub fn export(&self, out: &Path, element_type: Option<ElementType>) -> Result<PathBuf> {
         let is_file = out.extension().is_some_and(|extension| extension == "safetensors");
         let target = if is_file { out.to_owned() } else { out.join(EXPORT_FILE) };
         let folder = target.parent().unwrap_or(Path::new(""));
@@ -27,7 +31,7 @@ impl Checkpoint {
         }
         create_durably(folder).map_err(refusal(folder, "made a folder"))?;
         let draft = target.with_extension(format!("{}.partial", seal::hex(random_id())));
-        let outcome = self.write_export(&draft).and_then(|()| {
+        let outcome = self.write_export(&draft, element_type).and_then(|()| {
             let replaced = fs::rename(&draft, &target).and_then(|()| sync_folder(folder));
             replaced.map_err(refusal(&target, "replaced"))
         });
@@ -35,7 +39,7 @@ impl Checkpoint {
         Ok(target)
     }
 
-    fn write_export(&self, path: &Path) -> Result<()> {
+    fn write_export(&self, path: &Path, element_type: Option<ElementType>) -> Result<()> {
         let mut objects = self.manifest.objects.clone();
         objects.retain(|name, _| EXPORTED_OBJECTS.contains(&name.as_str()));
         let mut loose = Vec::new();
@@ -47,47 +51,49 @@ impl Checkpoint {
             let shape = Rect { rows: 0..saved.rows, columns: 0..saved.columns };
             let layout = Layout::whole(shape, Owner::Rank(0), Device::Cpu);
             let bands = layout.bands().iter().map(DraftBand::from).collect();
-            let whole = SavedTable { optimizer: None, bands, ..saved.clone() };
+            let element_type = element_type.unwrap_or(saved.element_type);
+            let whole = SavedTable { optimizer: None, element_type, bands, ..saved.clone() };
             let arrays = 0..whole.table().arrays().len();
             pieces.push(arrays.flat_map(|a| whole.pieces((0, 1), &layout, a)).collect::<Vec<_>>());
             tables.push(whole);
         }
         let specs = pieces.iter().flatten().map(|piece| &piece.tensor).chain(&loose).cloned();
-        let manifest = Manifest::new(tables, objects).to_json();
+        let manifest = Manifest::new(tables.clone(), objects).to_json();
         let mut writer = TensorWriter::create(path, specs.collect(), Some(manifest))?;
 
         for tensor in &loose {
             let file = self.file(0)?;
             file.read(file.tensor(&tensor.name)?, |block| writer.append(&tensor.name, block))?;
         }
-        for (table, pieces) in pieces.iter().enumerate() {
-            for (array, piece) in pieces.iter().enumerate() {
-                let (cells, row_bytes) = (&piece.cells, piece.tensor.row_bytes());
-                self.stream((table, array), cells, row_bytes, |rows| {
-                    writer.append(&piece.tensor.name, rows)
-                })?;
-            }
+        for (table, (whole, pieces)) in tables.iter().zip(&pieces).enumerate() {
+            self.stream(table, whole, |array, bytes| {
+                writer.append(&pieces[array].tensor.name, bytes)
+            })?;
         }
         writer.finish().map(drop)
     }
 
-    /// Gives `take` all cells of an array, in order, some whole rows at a time.
+    /// Gives `take` the arrays of a table as `whole` has them, some whole rows at a time.
     fn stream(
         &self,
-        (table, array): (usize, usize),
-        cells: &Rect,
-        row_bytes: usize,
-        mut take: impl FnMut(&[u8]) -> Result<()>,
+        table: usize,
+        whole: &SavedTable,
+        mut take: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (pieces, mut scratch, mut bytes) = (self.pieces(table, array), Vec::new(), Vec::new());
-        for chunk in cells.split((CHUNK_BYTES / row_bytes).max(1)) {
-            bytes.resize(chunk.rows.len() * row_bytes, 0);
-            let mut rows = MatrixMut::new(&mut bytes, chunk.rows.len(), row_bytes);
-            self.read(&pieces, std::slice::from_ref(&chunk), &mut scratch, |_, part, values| {
-                rows.reborrow().cells(&part.within(&chunk), chunk.columns.len()).copy_from(values);
-                Ok(())
-            })?;
-            take(&bytes)?;
+        let SavedTable { rows, columns, element_type, .. } = *whole;
+        let (mut saved, arrays) = (self.whole_rows(table), 0..element_type.arrays().len());
+        let path = VectorPath::from_environment()?;
+        for rows in steps(0..rows, (CHUNK_BYTES / size_of::<f32>() / columns).max(1)) {
+            if element_type == self.manifest.tables[table].element_type {
+                arrays.clone().try_for_each(|array| take(array, &saved.read(array, &rows)?))?;
+                continue;
+            }
+            let mut values = Buffer::new(rows.len() * columns);
+            saved.decode(path, &rows, &mut values)?;
+            let values = Matrix::new(&values, rows.len(), columns);
+            let encoded = Encoded::new(element_type, values, (&whole.name, rows.start))
+                .map_err(|error| error.recast(Error::Checkpoint))?;
+            arrays.clone().try_for_each(|array| take(array, encoded.bytes(array)))?;
         }
         Ok(())
     }

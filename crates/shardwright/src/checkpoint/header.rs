@@ -36,9 +36,10 @@ impl TensorSpec {
         let dtype = match array.element_type {
             ElementType::Float32 => Dtype::F32,
             ElementType::Float16 => Dtype::F16,
+            ElementType::Int8 | ElementType::Int4 => Dtype::U8,
         };
         let shape = match array.extent {
-            Extent::Element => vec![cells.rows.len(), cells.columns.len()],
+            Extent::Element | Extent::RowPair => vec![cells.rows.len(), cells.columns.len()],
             Extent::Row => vec![cells.rows.len()],
         };
         Self { name, dtype, shape }

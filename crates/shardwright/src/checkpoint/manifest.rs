@@ -175,23 +175,21 @@ impl SavedTable {
         let spec = self.table().arrays()[array];
         let key = &self.usage.key;
         let stem = if array == 0 { key.clone() } else { format!("{key}_{}", spec.name) };
-        // Every tile of a band has the by-row values, and the first saves them.
-        let saves = |columns: usize| spec.extent == Extent::Element || columns == 0;
-        let tiles = layout.tiles().filter(|(_, tile)| saves(tile.columns.start));
-        let pieces = tiles.map(|(band, tile)| {
-            let (rows, columns) = (band.rows.clone(), &tile.columns);
-            let is_whole =
-                rows.len() == self.rows && (band.tiles.len() == 1 || spec.extent == Extent::Row);
+        let whole = Rect { rows: 0..self.rows, columns: spec.cells(&(0..self.columns)) };
+        let pieces = layout.tiles().filter_map(|(band, tile)| {
+            // Where several tiles of a band have a cell, the first saves it.
+            let cells = Rect { rows: band.rows.clone(), columns: spec.new_cells(&tile.columns, 0) };
+            let Rect { rows, columns } = &cells;
             let name = match spec.extent {
-                _ if is_whole => stem.clone(),
-                Extent::Row => format!("{stem}[{}:{}]", rows.start, rows.end),
+                _ if columns.is_empty() => return None,
+                _ if cells == whole => stem.clone(),
+                Extent::Row | Extent::RowPair => format!("{stem}[{}:{}]", rows.start, rows.end),
                 Extent::Element => {
                     format!("{stem}[{}:{},{}:{}]", rows.start, rows.end, columns.start, columns.end)
                 }
             };
             let file = tile.owner.nearest(position % files);
-            let cells = Rect { rows, columns: spec.cells(columns) };
-            Piece { file, tensor: TensorSpec::of_cells(name, &spec, &cells), cells }
+            Some(Piece { file, tensor: TensorSpec::of_cells(name, &spec, &cells), cells })
         });
         pieces.collect()
     }

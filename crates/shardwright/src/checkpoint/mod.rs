@@ -11,6 +11,7 @@ mod reader;
 mod seal;
 #[cfg(test)]
 mod tests;
+mod whole_rows;
 mod writer;
 
 use std::fmt::Display;
@@ -18,18 +19,18 @@ use std::path::Path;
 
 pub use folder::Staging;
 pub use header::TensorSpec;
-pub use manifest::{FileEntry, Manifest, Object, SavedTable, Usage};
+pub use manifest::{FileEntry, Manifest, Object, Piece, SavedTable, Usage};
 pub use open::Checkpoint;
 pub use writer::TensorWriter;
 
 use crate::error::Error;
 
 /// An error that names its file. `cause` can follow the file's name in a sentence.
-fn fault(path: &Path, cause: impl Display) -> Error {
+pub fn fault(path: &Path, cause: impl Display) -> Error {
     Error::Checkpoint(format!("{path:?} {cause}."))
 }
 
 /// For `map_err`, where the system refused to `verb` a file.
-fn refusal<'a>(path: &'a Path, verb: &'a str) -> impl Fn(std::io::Error) -> Error + 'a {
+pub fn refusal<'a>(path: &'a Path, verb: &'a str) -> impl Fn(std::io::Error) -> Error + 'a {
     move |error| fault(path, format_args!("could not be {verb}: {error}"))
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::layout::{Layout, Rect};
 use crate::route::Pooling;
-use crate::table::Table;
+use crate::table::{ElementType, Table};
 use crate::testing::{random_layout, random_tables, seeded};
 
 /// Tells every byte of every array from its neighbours.
@@ -67,7 +67,7 @@ fn any_rectangle_of_a_checkpoint_or_its_export_reads_back() {
         tables[0].rows *= 200; // Several blocks.
         save(folder.path(), &tables, 1 + round % 4, &mut random);
         let saved = Checkpoint::open(folder.path()).unwrap();
-        let export = saved.export(&folder.path().join("whole.safetensors")).unwrap();
+        let export = saved.export(&folder.path().join("whole.safetensors"), None).unwrap();
         assert!(safetensors::SafeTensors::deserialize(&fs::read(&export).unwrap()).is_ok());
 
         for checkpoint in [saved, Checkpoint::open(&export).unwrap()] {
@@ -129,6 +129,7 @@ fn spoil(json: &mut Value, random: &mut SmallRng) {
         "replicated",
         "adam",
         "float16",
+        "int4",
         "F16",
         "F4",
         [],
@@ -150,9 +151,13 @@ fn resealed(json: &Value) -> String {
 
 /// Does all that can be done with a checkpoint. Any of it may fail, but none may panic.
 fn exercise(path: &Path) -> bool {
+    for table in crate::Tables::open(path).iter().flat_map(crate::Tables::iter) {
+        let ids = [0, table.rows() as i64 - 1];
+        table.sequence(&ids, &mut vec![0.0; 2 * table.columns()]).unwrap();
+    }
     Checkpoint::open(path).is_ok_and(|checkpoint| {
         checkpoint.describe();
-        let exported = checkpoint.export(&path.with_extension("out"));
+        let exported = checkpoint.export(&path.with_extension("out"), Some(ElementType::Int4));
         checkpoint.verify().is_ok() && exported.is_ok()
     })
 }
@@ -165,7 +170,7 @@ proptest! {
         let (random, folder) = (&mut SmallRng::seed_from_u64(seed), tempfile::tempdir().unwrap());
         let root = folder.path().join("saved");
         save(&root, &random_tables(random), 2, random);
-        let export = Checkpoint::open(&root).unwrap().export(folder.path()).unwrap();
+        let export = Checkpoint::open(&root).unwrap().export(folder.path(), None).unwrap();
         prop_assert!(exercise(&root) && exercise(&export));
         let (manifest, file) = (fs::read(root.join("manifest.json")).unwrap(), fs::read(&export).unwrap());
         let (header, data) = file[8..].split_at(u64::from_le_bytes(file[..8].try_into().unwrap()) as usize);

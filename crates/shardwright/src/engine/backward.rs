@@ -102,6 +102,7 @@ impl Engine {
         &self,
         (recorded, settings): (Vec<Recorded<'a>>, Vec<Hyperparameters>),
     ) -> Result<(Vec<Recorded<'a>>, Vec<Hyperparameters>)> {
+        ensure!(!self.for_inference, Call, "a quantized model cannot be trained.");
         let (groups, tables) = (settings.len(), self.tables.len());
         ensure!(groups == tables, Call, "the optimizer has {groups} groups for {tables} tables.");
         settings.iter().zip(&*self.tables).try_for_each(|(s, table)| s.check(&table.name))?;

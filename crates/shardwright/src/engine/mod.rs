@@ -5,6 +5,8 @@
 
 mod assemble;
 mod backward;
+mod convert;
+mod fill;
 mod forward;
 mod headroom;
 mod lookups;
@@ -95,6 +97,7 @@ pub struct Engine {
     world: World,
     path: VectorPath,
     on_bad_id: OnBadId,
+    for_inference: bool,
     /// Tells this model from others on the same transport.
     identity: u64,
     given_weights: Vec<bool>,

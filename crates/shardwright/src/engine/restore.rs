@@ -9,6 +9,7 @@ use super::Engine;
 use crate::checkpoint::{Checkpoint, SavedTable};
 use crate::digest::digest;
 use crate::error::{Error, Result, ensure};
+use crate::layout::Rect;
 use crate::peers::Operation;
 use crate::store::Area;
 use crate::table::{Optimizer, Table};
@@ -53,10 +54,11 @@ impl Engine {
         }));
         let operation = Operation { name: general.name.clone(), facts, describe, ..general };
         let request = self.peers.agree(&operation, request)?;
-        let checked = match_tables(&self.tables, &request).and_then(|matching| {
-            self.read_tiles(request.checkpoint, &matching, false)?;
-            Ok(matching)
-        });
+        let checked =
+            match_tables(&self.tables, &request, self.for_inference).and_then(|matching| {
+                self.read_tiles(request.checkpoint, &matching, false)?;
+                Ok(matching)
+            });
         self.peers.agree(&operation, checked)
     }
 
@@ -79,7 +81,14 @@ impl Engine {
         let mut scratch = Vec::new();
         for (table, source) in matching.sources.iter().enumerate() {
             let Some(Source { table: saved, with_state }) = *source else { continue };
-            let spec = &self.tables[table];
+            let (spec, old, path) = (&self.tables[table], &from.manifest.tables[saved], self.path);
+            if spec.element_type != old.element_type {
+                let mut rows = from.whole_rows(saved);
+                let read = |rect: &Rect, into: &mut [f32]| rows.decode(path, &rect.rows, into);
+                let converted = self.encode_tiles(table, old.rows, keep, read);
+                converted.map_err(|error| error.recast(Error::Checkpoint))?;
+                continue;
+            }
             let optimizer = if with_state { spec.optimizer } else { Optimizer::Sgd };
             for array in 0..(Table { optimizer, ..spec.clone() }).arrays().len() {
                 let areas = self.local_areas(table, array);
@@ -104,8 +113,13 @@ impl Engine {
     }
 }
 
-/// Pairs tables by their keys in a state dict, or else by their names.
-fn match_tables(tables: &[Table], request: &LoadRequest<'_>) -> Result<Matching> {
+/// Pairs tables by their keys in a state dict, or else by their names. A model for inference
+/// wants only weights, and converts them to its own element types.
+fn match_tables(
+    tables: &[Table],
+    request: &LoadRequest<'_>,
+    for_inference: bool,
+) -> Result<Matching> {
     let (saved, path) = (&request.checkpoint.manifest.tables, &request.checkpoint.path);
     let index_by = |label: fn(&SavedTable) -> &String| -> HashMap<_, _> {
         saved.iter().enumerate().map(|(index, table)| (label(table), index)).collect()
@@ -132,15 +146,16 @@ fn match_tables(tables: &[Table], request: &LoadRequest<'_>) -> Result<Matching>
         );
         ensure!(old.columns == *columns && old.rows <= *rows, Checkpoint, "{path:?} {shapes}.");
         ensure!(
-            old.element_type == *element_type,
+            old.element_type == *element_type || for_inference,
             Checkpoint,
-            "{path:?} has table {name:?} in {}, but the model's is in {element_type}.",
-            old.element_type
+            "{path:?} has table {name:?} in {}, but the model's is in {element_type}.{}",
+            old.element_type,
+            if old.optimizer.is_none() { " Load it into a model from quantize()." } else { "" }
         );
         if old.rows < *rows {
             tolerate(shapes, "only its leading rows are loaded")?;
         }
-        if let Some(other) = old.optimizer.filter(|other| other != optimizer) {
+        if let Some(other) = old.optimizer.filter(|other| other != optimizer && !for_inference) {
             let uses = format!("but the model updates it with {optimizer}");
             tolerate(
                 format!("has {other} state for table {name:?}, {uses}"),
@@ -148,7 +163,8 @@ fn match_tables(tables: &[Table], request: &LoadRequest<'_>) -> Result<Matching>
             )?;
         }
         unused[index] = false;
-        sources.push(Some(Source { table: index, with_state: old.optimizer == Some(*optimizer) }));
+        let with_state = old.optimizer == Some(*optimizer) && !for_inference;
+        sources.push(Some(Source { table: index, with_state }));
     }
     for (SavedTable { name, .. }, _) in saved.iter().zip(unused).filter(|(_, unused)| *unused) {
         tolerate(format!("has a table {name:?}, which the model lacks"), "it is skipped")?;

@@ -136,7 +136,8 @@ impl Engine {
             tensors.into_iter().map(|(spec, bytes)| (spec, Source::Bytes(bytes))).collect();
         let mut tables = Vec::new();
         for (index, (table, usage)) in self.tables.iter().zip(usages).enumerate() {
-            let saved = SavedTable::new(table, usage, self.steps[index], self.layout(index));
+            let mut saved = SavedTable::new(table, usage, self.steps[index], self.layout(index));
+            saved.optimizer = saved.optimizer.filter(|_| !self.for_inference);
             sources.extend(self.own_pieces(index, &saved));
             tables.push(saved);
         }
@@ -152,9 +153,11 @@ impl Engine {
             // Both lists follow the layout's order.
             let mut areas = self.local_areas(table, array).into_iter();
             own.extend(pieces.into_iter().filter(|piece| piece.file == self.rank()).map(|piece| {
-                let found = areas.find(|(_, area)| area.rect == piece.cells);
+                let holds =
+                    |rect: &Rect| rect.intersection(&piece.cells).as_ref() == Some(&piece.cells);
+                let found = areas.find(|(_, area)| holds(&area.rect));
                 let (device, area) = found.expect("a rank saves only what it holds");
-                (piece.tensor, Source::Tile(device, area))
+                (piece.tensor, Source::Tile(device, Area { rect: piece.cells, ..area }))
             }));
         }
         own

@@ -12,7 +12,7 @@ use super::stats::Meter;
 use super::traffic::Traffic;
 use super::{Engine, Plan};
 use crate::digest::digest;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 use crate::kernel::VectorPath;
 use crate::layout::{Device, Layout, World};
 use crate::memory::Folder;
@@ -36,6 +36,8 @@ pub struct Setup {
     pub on_bad_id: OnBadId,
     /// Whether pooled rows and their gradients cross the wire as bfloat16.
     pub bfloat16_wire: bool,
+    /// Such a model never trains. Only it may have quantized tables.
+    pub for_inference: bool,
     /// The rest are taken from rank 0.
     pub seed: u64,
     pub ranks_per_host: usize,
@@ -66,6 +68,8 @@ impl Engine {
         let mut peers = Peers::new(rank, size, wire);
         let checked = setup.and_then(|setup| {
             setup.tables.iter().try_for_each(Table::check)?;
+            let has_codes = setup.tables.iter().any(|table| table.element_type.is_quantized());
+            ensure!(setup.for_inference || !has_codes, Plan, "quantized tables cannot train.");
             let folder = setup.ssd_dir.as_deref().map(open_folder).transpose()?;
             Ok((setup, VectorPath::from_environment()?, folder))
         });
@@ -114,6 +118,7 @@ impl Engine {
             meter: Meter::new(tables.len(), size),
             collections: setup.collections,
             on_bad_id: setup.on_bad_id,
+            for_inference: setup.for_inference,
             identity: digest(&(model, seed)),
             moving: None,
             prefetches: 0,
@@ -147,14 +152,14 @@ fn open_folder(path: &Path) -> Result<Arc<Folder>> {
 
 /// Returns a digest of all that the ranks agreed on.
 fn agree_on_model(peers: &mut Peers, setup: &Setup) -> Result<u64> {
-    let Setup { tables, collections, on_bad_id, bfloat16_wire, .. } = setup;
+    let Setup { tables, collections, on_bad_id, bfloat16_wire, for_inference, .. } = setup;
     let of = |value: &dyn std::fmt::Debug| digest(&format!("{value:?}"));
     let names: Vec<_> = tables.iter().map(|table| &table.name).collect();
-    let general = [of(&names), of(collections), of(&(on_bad_id, bfloat16_wire))];
+    let general = [of(&names), of(collections), of(&(on_bad_id, bfloat16_wire, for_inference))];
     let describe = &|fact| match fact {
         0 => "which tables its model has".to_owned(),
         1 => "its collections, their features or their pooling".to_owned(),
-        2 => "on_bad_id or wire_dtype".to_owned(),
+        2 => "on_bad_id, wire_dtype or whether it is quantized".to_owned(),
         _ => format!("the shape, type, initial range or optimizer of table {:?}", names[fact - 3]),
     };
     let facts: Vec<_> = general.into_iter().chain(tables.iter().map(|table| of(table))).collect();

@@ -1,22 +1,14 @@
 //! Values in and out of a rank's tiles, one array of one table at a time.
 
-use half::f16;
-
 use super::Engine;
 use crate::error::{Error, Result, ensure};
-use crate::kernel::{Element, VectorPath, initialise, items_per_task};
 use crate::layout::{Device, Layout, Owner, Rect, intersections};
-use crate::memory::{Buffer, Matrix, MatrixMut, Span};
+use crate::memory::{Matrix, MatrixMut, Span};
 use crate::reshard::{Courier, Ends, STAGING_BYTES, Whole, transfers};
 use crate::store::{Area, Strip};
-use crate::table::random::Stream;
-use crate::table::{Array, ElementType, Extent, Table};
-use crate::threads;
+use crate::table::Array;
 
-/// Initial values are made this many bytes at a time, so that no rank builds a whole table.
-const FILL_BYTES: usize = 4 << 20;
-
-/// Values of a rectangle of an array, row after row. A per-row array has the columns `0..1`.
+/// A rectangle of an array's cells, row after row.
 pub struct Piece<'a> {
     pub rect: Rect,
     pub bytes: &'a [u8],
@@ -34,9 +26,9 @@ impl Engine {
 
     /// An array's part in each of this rank's tiles.
     pub fn local_areas(&self, table: usize, array: usize) -> Vec<(Device, Area)> {
-        let extent = self.tables[table].arrays()[array].extent;
+        let spec = self.tables[table].arrays()[array];
         let areas = self.plan.layouts[table].tiles_on(self.peers.rank).map(|(band, tile)| {
-            let columns = if extent == Extent::Row { 0..1 } else { tile.columns.clone() };
+            let columns = spec.cells(&tile.columns);
             let strip = Strip { table, columns: tile.columns.clone() };
             (tile.device, Area { strip, array, rect: Rect { rows: band.rows.clone(), columns } })
         });
@@ -80,7 +72,7 @@ impl Engine {
                 rect.rows
             );
         }
-        let unit = spec.element_type.bytes();
+        let unit = spec.cell_bytes();
         for (area, piece, shared) in shares {
             let ((device, area), Piece { rect, bytes }) = (&areas[area], pieces[piece]);
             let Rect { rows, columns } = shared.within(rect);
@@ -106,7 +98,7 @@ impl Engine {
         let (shape, spec) = self.array_shape(table, array);
         let whole = into.and_then(|into| {
             let Some(bytes) = into else { return Ok(Whole::Neither) };
-            let row_bytes = matrix(bytes, &shape, spec.element_type.bytes())?.columns();
+            let row_bytes = matrix(bytes, &shape, spec.cell_bytes())?.columns();
             Ok(Whole::Target(MatrixMut::new(bytes, shape.rows.len(), row_bytes)))
         });
         let owner = if rank0_only { Owner::Rank(0) } else { Owner::Replicated };
@@ -124,7 +116,7 @@ impl Engine {
     ) -> Result<()> {
         let (shape, spec) = self.array_shape(table, array);
         let whole = from.and_then(|from| match from {
-            Some(bytes) => Ok(Whole::Source(matrix(bytes, &shape, spec.element_type.bytes())?)),
+            Some(bytes) => Ok(Whole::Source(matrix(bytes, &shape, spec.cell_bytes())?)),
             None => Ok(Whole::Neither),
         });
         let (old, new) =
@@ -155,53 +147,14 @@ impl Engine {
 
     fn array_shape(&self, table: usize, array: usize) -> (Rect, Array) {
         let (table, spec) = (&self.tables[table], self.tables[table].arrays()[array]);
-        let columns = if spec.extent == Extent::Row { 1 } else { table.columns };
-        (Rect { rows: 0..table.rows, columns: 0..columns }, spec)
+        (Rect { rows: 0..table.rows, columns: spec.cells(&(0..table.columns)) }, spec)
     }
 
     fn whole_layout(&self, table: usize, owner: Owner) -> Layout {
-        Layout::whole(self.array_shape(table, 0).0, owner, Device::Cpu)
+        let shape =
+            Rect { rows: 0..self.tables[table].rows, columns: 0..self.tables[table].columns };
+        Layout::whole(shape, owner, Device::Cpu)
     }
-
-    /// Takes this rank's tiles of a table, and gives them their initial values.
-    pub(super) fn fill(&mut self, index: usize, seed: u64) -> Result<()> {
-        self.stores.hold(index, &[&self.plan.layouts[index]], self.peers.rank)?;
-        let table = &self.tables[index];
-        let stream = Stream::for_initial_weights(&table.stream, seed);
-        let arrays = table.arrays().into_iter().enumerate();
-        for (array, spec) in arrays.skip(usize::from(self.given_weights[index])) {
-            for (device, area) in self.local_areas(index, array) {
-                let row_bytes = spec.row_bytes(area.strip.columns.len());
-                let step = (FILL_BYTES / row_bytes).clamp(1, area.rect.rows.len());
-                let mut bytes = Buffer::<u8>::new(step * row_bytes);
-                for rect in area.rect.split(step) {
-                    match (array, spec.element_type) {
-                        (0, ElementType::Float32) => {
-                            draw::<f32>(self.path, table, stream, &rect, &mut bytes)
-                        }
-                        (0, ElementType::Float16) => {
-                            draw::<f16>(self.path, table, stream, &rect, &mut bytes)
-                        }
-                        _ => bytemuck::cast_slice_mut(&mut bytes).fill(table.initial_state),
-                    }
-                    let values = Matrix::new(&bytes, rect.rows.len(), row_bytes);
-                    self.stores
-                        .get_mut(device)?
-                        .write_rows(&Area { rect, ..area.clone() }, values)?;
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-fn draw<E: Element>(path: VectorPath, table: &Table, stream: Stream, rect: &Rect, into: &mut [u8]) {
-    let (rows, bytes) = (rect.rows.len(), into.len());
-    let output = MatrixMut::<E>::new(bytemuck::cast_slice_mut(into), rows, rect.columns.len());
-    threads::for_each(output.split(items_per_task(rows, bytes)), bytes, |(rows, output)| {
-        let origin = (rect.rows.start + rows.start, rect.columns.start);
-        initialise(path, stream, table.initial_range, origin, output);
-    });
 }
 
 /// A caller's bytes as the rows of a rectangle, whose values have `unit` bytes each.

@@ -1,28 +1,35 @@
 //! How weights of each element type are read and written. Arithmetic is always in `f32`.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 use super::vector::{LANES, Vector};
 use crate::table::random::RowStream;
 
-/// The safety contract of `load` and `store` is that of [`Vector`]'s.
-pub trait Element: Pod + Send + Sync {
-    unsafe fn load<V: Vector>(from: *const Self, lanes: usize) -> V;
+/// What rows are made of. The safety contract of `load` is that of [`Vector`]'s.
+pub trait Cell: Pod + Send + Sync {
+    const COLUMNS: usize = 1;
 
+    unsafe fn load<V: Vector>(from: *const Self, lanes: usize) -> V;
+}
+
+/// A cell that can be trained. The safety contract of `store` is that of [`Vector`]'s.
+pub trait Element: Cell {
     /// `column` is the first lane's, counted in the whole table.
     unsafe fn store<V: Vector>(v: V, to: *mut Self, lanes: usize, noise: RowStream, column: usize);
 
     fn nearest(value: f32) -> Self;
 }
 
-impl Element for f32 {
+impl Cell for f32 {
     #[inline(always)]
     unsafe fn load<V: Vector>(from: *const Self, lanes: usize) -> V {
         // SAFETY: the caller's promise.
         unsafe { V::load(from, lanes) }
     }
+}
 
+impl Element for f32 {
     #[inline(always)]
     unsafe fn store<V: Vector>(v: V, to: *mut Self, lanes: usize, _: RowStream, _: usize) {
         // SAFETY: the caller's promise.
@@ -35,7 +42,7 @@ impl Element for f32 {
     }
 }
 
-impl Element for f16 {
+impl Cell for f16 {
     #[inline(always)]
     unsafe fn load<V: Vector>(from: *const Self, lanes: usize) -> V {
         let mut halves = [f16::ZERO; LANES];
@@ -45,7 +52,9 @@ impl Element for f16 {
             V::from_halves(&halves)
         }
     }
+}
 
+impl Element for f16 {
     #[inline(always)]
     unsafe fn store<V: Vector>(v: V, to: *mut Self, lanes: usize, noise: RowStream, column: usize) {
         let mut values = v.to_array();
@@ -63,6 +72,39 @@ impl Element for f16 {
     fn nearest(value: f32) -> Self {
         f16::from_f32(value)
     }
+}
+
+impl Cell for u8 {
+    #[inline(always)]
+    unsafe fn load<V: Vector>(from: *const Self, lanes: usize) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { V::from_bytes(&padded(from, lanes)) }
+    }
+}
+
+/// Two codes of 4 bits. The even column's is the low half.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Nibbles(u8);
+
+impl Cell for Nibbles {
+    const COLUMNS: usize = 2;
+
+    #[inline(always)]
+    unsafe fn load<V: Vector>(from: *const Self, lanes: usize) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { V::from_nibbles(&padded(from.cast(), lanes.div_ceil(2))) }
+    }
+}
+
+/// # Safety
+/// `from` must be good for `count` bytes, at most `N`.
+#[inline(always)]
+unsafe fn padded<const N: usize>(from: *const u8, count: usize) -> [u8; N] {
+    let mut bytes = [0; N];
+    // SAFETY: the caller's promise.
+    unsafe { from.copy_to_nonoverlapping(bytes.as_mut_ptr(), count) };
+    bytes
 }
 
 /// One of the two `f16` values around `value`, the nearer more often, so that updates smaller than

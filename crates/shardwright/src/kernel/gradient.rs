@@ -132,7 +132,7 @@ struct SortedTerms<'a> {
 }
 
 impl Addends for SortedTerms<'_> {
-    type Element = f32;
+    type Cell = f32;
     const WEIGHTED: bool = true;
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 //! row's lanes in one order.
 
 mod element;
+mod encode;
 mod gradient;
 mod initialise;
 mod path;
@@ -14,10 +15,12 @@ mod sum;
 mod tests;
 mod update;
 mod vector;
+mod weights;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub use element::Element;
+pub use encode::{Encoded, bounds};
 pub use gradient::{Gradient, Part};
 pub use initialise::initialise;
 pub use path::VectorPath;
@@ -25,6 +28,8 @@ pub use pool::{Bags, Pool};
 pub use rule::Rule;
 pub use sort::Groups;
 pub use update::{Apply, Norms, Totals};
+pub use vector::prefetch;
+pub use weights::Weights;
 
 /// How much memory one task should touch: enough to hide a task's start, and little enough that
 /// threads finish together.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::element::Element;
+use super::element::{Cell, Element};
 use super::path::Kernel;
 use super::sum::{Addends, Row, rows_ahead, sum_rows};
 use super::vector::{Vector, prefetch, specialise_width};
@@ -38,8 +38,33 @@ impl<'a> Bags<'a> {
     }
 }
 
-pub struct Pool<'a, E> {
-    pub source: Matrix<'a, E>,
+/// The rows to sum.
+pub trait Source: Copy {
+    type Cell: Cell;
+
+    /// Whether the cells are codes, which stand for `code * scale + offset`.
+    const CODES: bool = false;
+
+    fn matrix(&self) -> Matrix<'_, Self::Cell>;
+
+    /// Each row's scale and offset.
+    #[inline(always)]
+    fn scales(&self) -> &[[f32; 2]] {
+        &[]
+    }
+}
+
+impl<E: Element> Source for Matrix<'_, E> {
+    type Cell = E;
+
+    #[inline(always)]
+    fn matrix(&self) -> Matrix<'_, E> {
+        *self
+    }
+}
+
+pub struct Pool<'a, S> {
+    pub source: S,
     pub bags: Bags<'a>,
     /// The bags to sum in this task.
     pub range: Range<usize>,
@@ -51,36 +76,60 @@ pub struct Pool<'a, E> {
 }
 
 #[derive(Clone, Copy)]
-struct Rows<'a, E, const WEIGHTED: bool> {
-    source: Matrix<'a, E>,
+struct Rows<'a, S, const WEIGHTED: bool> {
+    source: S,
     ids: &'a [u32],
     weights: &'a [f32],
     ahead: usize,
 }
 
-impl<E: Element, const WEIGHTED: bool> Addends for Rows<'_, E, WEIGHTED> {
-    type Element = E;
-    const WEIGHTED: bool = WEIGHTED;
+impl<S: Source, const WEIGHTED: bool> Rows<'_, S, WEIGHTED> {
+    #[inline(always)]
+    fn weighted(self, index: usize, value: f32) -> f32 {
+        if WEIGHTED { value * self.weights[index] } else { value }
+    }
 
     #[inline(always)]
-    fn get(self, index: usize) -> (*const E, f32) {
-        let weight = if WEIGHTED { self.weights[index] } else { 1.0 };
-        (self.source.row(self.ids[index] as usize).as_ptr(), weight)
+    fn fetch(self, id: u32, column: usize, columns: usize) {
+        let (cells, per_cell) = (self.source.matrix(), S::Cell::COLUMNS);
+        let start = cells.address(id as usize).wrapping_add(column / per_cell);
+        prefetch(start, columns.div_ceil(per_cell));
+        if S::CODES {
+            prefetch(self.source.scales().as_ptr().wrapping_add(id as usize), 1);
+        }
+    }
+}
+
+impl<S: Source, const WEIGHTED: bool> Addends for Rows<'_, S, WEIGHTED> {
+    type Cell = S::Cell;
+    const WEIGHTED: bool = WEIGHTED || S::CODES;
+    const SHIFTED: bool = S::CODES;
+
+    #[inline(always)]
+    fn get(self, index: usize) -> (*const S::Cell, f32) {
+        let id = self.ids[index] as usize;
+        let scale = if S::CODES { self.source.scales()[id][0] } else { 1.0 };
+        (self.source.matrix().row(id).as_ptr(), self.weighted(index, scale))
+    }
+
+    #[inline(always)]
+    fn offset(self, index: usize) -> f32 {
+        self.weighted(index, self.source.scales()[self.ids[index] as usize][1])
     }
 
     #[inline(always)]
     fn look_ahead(self, index: usize, column: usize, columns: usize) {
         if let Some(&id) = self.ids.get(index + self.ahead) {
-            prefetch(self.source.address(id as usize).wrapping_add(column), columns);
+            self.fetch(id, column, columns);
         }
     }
 }
 
-impl<E: Element> Kernel for Pool<'_, E> {
+impl<S: Source> Kernel for Pool<'_, S> {
     #[inline(always)]
     unsafe fn run<V: Vector>(mut self) {
-        let columns = self.source.columns();
-        assert_eq!(columns, self.output.as_matrix().columns());
+        let columns = self.output.as_matrix().columns();
+        assert_eq!(columns.div_ceil(S::Cell::COLUMNS), self.source.matrix().columns());
         // SAFETY: the caller's promise, and the width is that of both matrices.
         unsafe {
             match self.bags.weights {
@@ -91,15 +140,15 @@ impl<E: Element> Kernel for Pool<'_, E> {
     }
 }
 
-impl<E: Element> Pool<'_, E> {
+impl<S: Source> Pool<'_, S> {
     #[inline(always)]
     unsafe fn sum_bags<V: Vector, const WEIGHTED: bool>(&mut self, weights: &[f32], width: usize) {
         let Self { source, bags, targets, accumulate, .. } = *self;
-        let rows =
-            Rows::<E, WEIGHTED> { source, ids: bags.ids, weights, ahead: rows_ahead::<E>(width) };
+        let ahead = rows_ahead::<S::Cell>(width / S::Cell::COLUMNS);
+        let rows = Rows::<S, WEIGHTED> { source, ids: bags.ids, weights, ahead };
         let mut start = bags.start(self.range.start);
-        for &id in bags.ids[start..].iter().take(rows.ahead) {
-            prefetch(source.address(id as usize), width);
+        for &id in bags.ids[start..].iter().take(ahead) {
+            rows.fetch(id, 0, width);
         }
         for bag in self.range.clone() {
             let end = bags.start(bag + 1);

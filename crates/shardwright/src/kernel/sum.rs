@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::element::Element;
+use super::element::Cell;
 use super::vector::{LANES, Vector};
 
 /// How many rows ahead to prefetch: enough bytes to keep the memory bus busy through one miss.
@@ -13,13 +13,22 @@ pub fn rows_ahead<E>(width: usize) -> usize {
 
 /// A list of rows, each with a weight.
 pub trait Addends: Copy {
-    type Element: Element;
+    type Cell: Cell;
 
     /// False if every weight is 1, which then need not be multiplied by.
     const WEIGHTED: bool;
 
+    /// Whether rows have offsets.
+    const SHIFTED: bool = false;
+
     /// The row's address and its weight.
-    fn get(self, index: usize) -> (*const Self::Element, f32);
+    fn get(self, index: usize) -> (*const Self::Cell, f32);
+
+    /// What the row adds to every column, beside its weighted cells.
+    #[inline(always)]
+    fn offset(self, _index: usize) -> f32 {
+        0.0
+    }
 
     /// Prefetches some columns of a row that comes a while after `index`.
     fn look_ahead(self, index: usize, column: usize, columns: usize);
@@ -91,17 +100,22 @@ impl<A: Addends> Block<A> {
         let Self { addends, column, lanes } = self;
         // SAFETY: as promised to `sum_rows`.
         unsafe {
-            let mut sums = [V::splat(0.0); N];
+            let (mut sums, mut offset) = ([V::splat(0.0); N], 0.0);
             for index in range {
                 addends.look_ahead(index, column, N * lanes);
                 let (row, weight) = addends.get(index);
                 let weight = V::splat(weight);
                 for (vector, sum) in sums.iter_mut().enumerate() {
-                    let values: V = A::Element::load(row.add(column + vector * LANES), lanes);
+                    let cell = (column + vector * LANES) / A::Cell::COLUMNS;
+                    let values: V = A::Cell::load(row.add(cell), lanes);
                     *sum = *sum + if A::WEIGHTED { values * weight } else { values };
+                }
+                if A::SHIFTED {
+                    offset += addends.offset(index);
                 }
             }
             for (vector, &sum) in sums.iter().enumerate() {
+                let sum = if A::SHIFTED { sum + V::splat(offset) } else { sum };
                 sink.put(sum, column + vector * LANES, lanes);
             }
         }

@@ -9,7 +9,7 @@ use super::element::round_stochastically;
 use super::*;
 use crate::memory::{Buffer, Matrix, MatrixMut};
 use crate::table::random::Stream;
-use crate::table::{Extent, Hyperparameters, Optimizer};
+use crate::table::{ElementType, Extent, Hyperparameters, Optimizer};
 use crate::testing::{OPTIMIZERS, table};
 
 const ROWS: usize = 23;
@@ -92,6 +92,43 @@ fn pooling_matches_a_naive_sum_bit_for_bit() {
     println!("vector paths: {:?}", VectorPath::available());
     check_pooling::<f32>();
     check_pooling::<f16>();
+}
+
+#[test]
+fn codes_are_pooled_as_a_naive_sum_would_from_any_column() {
+    let random = &mut SmallRng::seed_from_u64(7);
+    for (element_type, bits) in [(ElementType::Int8, 8), (ElementType::Int4, 4)] {
+        for (width, first) in widths().flat_map(|width| [(width, 0), (width, 3)]) {
+            let (spec, bags) = (element_type.arrays()[0], RandomBags::new(random, 6));
+            let row_bytes = spec.row_bytes(first + width);
+            let bytes: Vec<u8> = (0..ROWS * row_bytes).map(|_| random.random()).collect();
+            let scales = floats(random, 2 * ROWS);
+            let code = |row: usize, bit: usize| {
+                bytes[row * row_bytes + bit / 8] >> (bit % 8) & (255 >> (8 - bits))
+            };
+
+            let (mut sums, mut offsets) = (vec![0.0; 6 * width], [0.0; 6]);
+            for (id, bag, weight) in bags.entries() {
+                offsets[bag] += scales[2 * id + 1] * weight;
+                for column in 0..width {
+                    let code = f32::from(code(id, (first + column) * bits));
+                    sums[bag * width + column] += code * (scales[2 * id] * weight);
+                }
+            }
+            sums.iter_mut().enumerate().for_each(|(at, sum)| *sum += offsets[at / width]);
+
+            let cells = Matrix::new(&bytes, ROWS, row_bytes);
+            let cells = cells.with_columns(spec.cells(&(first..first + width)));
+            let scales = bytemuck::cast_slice(&scales);
+            for path in VectorPath::available() {
+                let mut found = vec![f32::NAN; 6 * width];
+                let output = MatrixMut::new(&mut found, 6, width);
+                let weights = Weights { element_type, first_column: first, cells, scales };
+                weights.pool(path, (bags.bags(), 0..6), (output, None));
+                assert_eq!(found, sums, "{path:?}, {element_type}, {width} columns from {first}");
+            }
+        }
+    }
 }
 
 #[test]

@@ -19,6 +19,9 @@ pub trait Vector:
     unsafe fn load(from: *const f32, lanes: usize) -> Self;
     unsafe fn store(self, to: *mut f32, lanes: usize);
     unsafe fn from_halves(halves: &[f16; LANES]) -> Self;
+    unsafe fn from_bytes(bytes: &[u8; LANES]) -> Self;
+    /// Each byte gives two lanes, its low half first.
+    unsafe fn from_nibbles(bytes: &[u8; LANES / 2]) -> Self;
     /// Rounds to nearest.
     fn to_halves(self) -> [f16; LANES];
     fn sqrt(self) -> Self;
@@ -150,6 +153,16 @@ impl Vector for Portable {
         let mut values = [0.0; LANES];
         halves.convert_to_f32_slice(&mut values);
         Self(values)
+    }
+
+    #[inline(always)]
+    unsafe fn from_bytes(bytes: &[u8; LANES]) -> Self {
+        Self(std::array::from_fn(|lane| f32::from(bytes[lane])))
+    }
+
+    #[inline(always)]
+    unsafe fn from_nibbles(bytes: &[u8; LANES / 2]) -> Self {
+        Self(std::array::from_fn(|lane| f32::from(bytes[lane / 2] >> (lane % 2 * 4) & 15)))
     }
 
     #[inline(always)]

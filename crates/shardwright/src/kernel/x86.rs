@@ -55,6 +55,15 @@ impl Avx2 {
             _mm256_cmpgt_epi32(_mm256_set1_epi32(lanes as i32 - first), positions)
         }
     }
+
+    #[inline(always)]
+    unsafe fn nibbles(word: i32) -> __m256 {
+        unsafe {
+            let shifts = _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
+            let shifted = _mm256_srlv_epi32(_mm256_set1_epi32(word), shifts);
+            _mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(15)))
+        }
+    }
 }
 
 impl Vector for Avx2 {
@@ -102,6 +111,21 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn from_bytes(bytes: &[u8; LANES]) -> Self {
+        unsafe {
+            let lower = _mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes.as_ptr().cast()));
+            let upper = _mm256_cvtepu8_epi32(_mm_loadl_epi64(bytes.as_ptr().add(8).cast()));
+            Self(_mm256_cvtepi32_ps(lower), _mm256_cvtepi32_ps(upper))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn from_nibbles(bytes: &[u8; LANES / 2]) -> Self {
+        let [lower, upper]: [i32; 2] = bytemuck::cast(*bytes);
+        unsafe { Self(Self::nibbles(lower), Self::nibbles(upper)) }
+    }
+
+    #[inline(always)]
     fn to_halves(self) -> [f16; LANES] {
         unsafe {
             let lower = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0);
@@ -145,6 +169,23 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn from_halves(halves: &[f16; LANES]) -> Self {
         unsafe { Self(_mm512_cvtph_ps(_mm256_loadu_si256(halves.as_ptr().cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn from_bytes(bytes: &[u8; LANES]) -> Self {
+        unsafe { Self(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bytemuck::cast(*bytes)))) }
+    }
+
+    #[inline(always)]
+    unsafe fn from_nibbles(bytes: &[u8; LANES / 2]) -> Self {
+        unsafe {
+            // Each pair of lanes is one 64-bit word. It takes a byte, and its upper lane the same
+            // byte shifted down. A table of 16 then converts each lane's lowest four bits.
+            let words = _mm512_cvtepu8_epi64(_mm_loadl_epi64(bytes.as_ptr().cast()));
+            let lanes = _mm512_or_si512(words, _mm512_slli_epi64::<28>(words));
+            let codes: [f32; LANES] = std::array::from_fn(|code| code as f32);
+            Self(_mm512_permutexvar_ps(lanes, _mm512_loadu_ps(codes.as_ptr())))
+        }
     }
 
     #[inline(always)]

@@ -73,8 +73,25 @@ impl<'a, T: Pod> Matrix<'a, T> {
         self.window(rect.rows.clone(), rect.columns.start * unit..rect.columns.end * unit)
     }
 
+    /// All rows, which must have no space between them.
+    pub fn as_slice(&self) -> &'a [T] {
+        assert!(self.is_contiguous());
+        // SAFETY: the rows exist, and are borrowed for `'a`.
+        unsafe { std::slice::from_raw_parts(self.start, self.rows * self.columns) }
+    }
+
     fn is_contiguous(&self) -> bool {
         self.stride == self.columns
+    }
+}
+
+impl<'a> Matrix<'a, u8> {
+    /// The same bytes as values of another type, for which they must be aligned.
+    pub fn cast<T: Pod>(self) -> Matrix<'a, T> {
+        let (start, size) = (self.start.cast::<T>(), size_of::<T>());
+        assert!(start.is_aligned() && self.stride.is_multiple_of(size));
+        let (rows, columns, stride) = (self.rows, self.columns / size, self.stride / size);
+        Matrix { start, rows, columns, stride, _values: PhantomData }
     }
 }
 

@@ -26,7 +26,7 @@ impl Place {
 pub struct Transfer {
     pub table: usize,
     pub array: usize,
-    /// An array with one value for each row has the columns `0..1`.
+    /// Its columns are the array's cells.
     pub rect: Rect,
     pub value_bytes: usize,
     pub from: Place,
@@ -82,16 +82,17 @@ pub fn transfers(
         for rank in new_tile.owner.ranks(world_size) {
             let to = Place::of(new_tile, rank);
             for (array, spec) in arrays.iter().enumerate() {
-                let (from, columns) = match spec.extent {
-                    Extent::Element => (Place::of(old_tile, rank), shared.columns.clone()),
-                    // Once for each new tile, however many old ones it overlaps.
-                    Extent::Row if shared.columns.start == new_tile.columns.start => {
-                        (nearest_copy(old_band, old_tile, &to), 0..1)
-                    }
-                    Extent::Row => continue,
+                // Each cell once for each new tile, however many old ones have it.
+                let columns = spec.new_cells(&shared.columns, new_tile.columns.start);
+                if columns.is_empty() {
+                    continue;
+                }
+                let from = match spec.extent {
+                    Extent::Element => Place::of(old_tile, rank),
+                    Extent::Row | Extent::RowPair => nearest_copy(old_band, old_tile, &to),
                 };
                 let rect = Rect { rows: shared.rows.clone(), columns };
-                let value_bytes = spec.element_type.bytes();
+                let value_bytes = spec.cell_bytes();
                 found.push(Transfer {
                     table: index,
                     array,

@@ -9,13 +9,13 @@ use half::f16;
 use super::region::Region;
 use super::{Area, Holding, Lookup, Store, Strip, Update};
 use crate::error::{Error, Result};
-use crate::kernel::{Apply, Norms, Pool, VectorPath, items_per_task};
+use crate::kernel::{Apply, Norms, VectorPath, Weights, items_per_task};
 use crate::memory::{Folder, Matrix, MatrixMut, Span};
 use crate::ranges::steps;
-use crate::table::{ElementType, Extent, Table};
+use crate::table::{ElementType, Table};
 use crate::threads;
 
-/// Runs the body with `$element` as the type of a table's weights.
+/// Runs the body with `$element` as the type of the weights of a table that trains.
 macro_rules! with_element {
     ($table:expr, |$element:ident| $body:expr) => {
         match $table.element_type {
@@ -27,6 +27,7 @@ macro_rules! with_element {
                 type $element = f16;
                 $body
             }
+            ElementType::Int8 | ElementType::Int4 => unreachable!("the engine trains no codes"),
         }
     };
 }
@@ -56,12 +57,29 @@ impl MappedStore {
     /// The area's region, and its bytes within each row.
     fn locate(&self, area: &Area) -> (&Arc<Region>, Range<usize>) {
         let array = self.tables[area.strip.table].arrays()[area.array];
-        let offset = |column| array.row_bytes(column - area.strip.columns.start);
-        let bytes = match array.extent {
-            Extent::Element => offset(area.rect.columns.start)..offset(area.rect.columns.end),
-            Extent::Row => 0..array.row_bytes(1),
+        let first = array.cells(&area.strip.columns).start;
+        let byte = |cell| (cell - first) * array.cell_bytes();
+        let Range { start, end } = area.rect.columns;
+        (&self.regions(&area.strip)[area.array], byte(start)..byte(end))
+    }
+
+    /// The regions that a look-up reads: the cells, and the scales if there are any.
+    pub(super) fn weight_regions(&self, strip: &Strip) -> &[Arc<Region>] {
+        &self.regions(strip)[..=usize::from(self.tables[strip.table].element_type.is_quantized())]
+    }
+
+    fn weights(&self, strip: &Strip, base: usize) -> Weights<'_> {
+        let regions = self.weight_regions(strip);
+        // SAFETY: they are only read.
+        let (cells, scales) = unsafe {
+            (regions[0].rows_from(base), regions.get(1).map(|scales| scales.rows_from(base)))
         };
-        (&self.regions(&area.strip)[area.array], bytes)
+        Weights {
+            element_type: self.tables[strip.table].element_type,
+            first_column: strip.columns.start,
+            cells: cells.into_matrix(),
+            scales: scales.map_or(&[], |scales| scales.into_matrix().as_slice()),
+        }
     }
 
     /// # Safety
@@ -123,7 +141,7 @@ impl Store for MappedStore {
         for Holding { columns, rows } in holdings {
             if !strips.contains_key(columns) {
                 let regions: Result<_, _> = (table.arrays().iter())
-                    .map(|array| Region::new(table.rows, array.row_bytes(columns.len()), folder))
+                    .map(|array| Region::new(table.rows, array.tile_row_bytes(columns), folder))
                     .collect();
                 strips.insert(columns.clone(), regions.map_err(explain)?);
             }
@@ -141,12 +159,7 @@ impl Store for MappedStore {
             let Lookup { strip, base, bags, targets, .. } = lookup;
             // SAFETY: each bag has its own output row, and each task its own bags.
             let output = unsafe { lookup.output.alias() };
-            with_element!(self.tables[strip.table], |E| {
-                // SAFETY: it is only read.
-                let source = unsafe { self.regions(strip)[0].rows_from::<E>(*base) }.into_matrix();
-                let (bags, targets) = (*bags, *targets);
-                self.path.run(Pool { source, bags, range, output, targets, accumulate: false });
-            });
+            self.weights(strip, *base).pool(self.path, (*bags, range), (output, *targets));
         });
         Ok(())
     }

@@ -31,8 +31,7 @@ pub struct Holding {
     pub rows: Vec<Range<usize>>,
 }
 
-/// Part of one array of a strip, in the table's own rows and columns. Its values travel as rows of
-/// bytes. An array with one value for each row ignores `rect.columns`.
+/// Part of one array of a strip, in the whole array's rows and cells. It travels as rows of bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Area {
     pub strip: Strip,

@@ -44,7 +44,9 @@ impl Store for SsdStore {
     }
 
     fn lookup(&self, lookups: &mut [Lookup<'_>]) -> Result<()> {
-        fetch(lookups.iter().map(|l| (&self.0.regions(&l.strip)[0], l.base, l.bags.ids)));
+        fetch(lookups.iter().flat_map(|Lookup { strip, base, bags, .. }| {
+            self.0.weight_regions(strip).iter().map(|region| (region, *base, bags.ids))
+        }));
         self.0.lookup(lookups)
     }
 

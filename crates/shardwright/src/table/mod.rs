@@ -1,76 +1,17 @@
 //! A table is a list of arrays. Whatever moves or stores a table walks that list, and knows no
 //! optimizer.
 
+mod array;
 mod optimizer;
 pub mod random;
 
-use std::fmt;
-use std::ops::Range;
-
 use serde::{Deserialize, Serialize};
 
+pub use array::{Array, ElementType, Extent};
 pub use optimizer::{Hyperparameters, Optimizer};
 
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_ARRAY_BYTES, MAX_COLUMNS};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ElementType {
-    Float32,
-    Float16,
-}
-
-impl ElementType {
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::Float32 => 4,
-            Self::Float16 => 2,
-        }
-    }
-}
-
-impl fmt::Display for ElementType {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(formatter)
-    }
-}
-
-/// What an array has one value for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Extent {
-    Element,
-    /// Every tile of a band holds the values of its rows.
-    Row,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Array {
-    /// `weight`, or the name that `torch.optim` gives this state.
-    pub name: &'static str,
-    pub extent: Extent,
-    pub element_type: ElementType,
-}
-
-impl Array {
-    /// An array is a matrix of cells. These are its columns of cells for some of the table's.
-    pub fn cells(&self, columns: &Range<usize>) -> Range<usize> {
-        match self.extent {
-            Extent::Element => columns.clone(),
-            Extent::Row => 0..1,
-        }
-    }
-
-    /// The bytes of one row, in a tile of the given width.
-    pub fn row_bytes(&self, width: usize) -> usize {
-        let values = match self.extent {
-            Extent::Element => width,
-            Extent::Row => 1,
-        };
-        values * self.element_type.bytes()
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Table {
@@ -91,12 +32,10 @@ pub struct Table {
 impl Table {
     /// The weights, then the optimizer's state.
     pub fn arrays(&self) -> Vec<Array> {
-        let weight = ("weight", Extent::Element, self.element_type);
+        let element_type = ElementType::Float32;
         let state = self.optimizer.state().iter();
-        std::iter::once(weight)
-            .chain(state.map(|&(name, extent)| (name, extent, ElementType::Float32)))
-            .map(|(name, extent, element_type)| Array { name, extent, element_type })
-            .collect()
+        let state = state.map(|&(name, extent)| Array { name, extent, element_type });
+        self.element_type.arrays().into_iter().chain(state).collect()
     }
 
     /// The bytes of one row with its state, in a tile of the given width.
@@ -117,6 +56,11 @@ impl Table {
             Plan,
             "table {name:?} is {rows} x {columns}, past the limit of {} elements. Split it.",
             MAX_ARRAY_BYTES / 4
+        );
+        ensure!(
+            !self.element_type.is_quantized() || self.optimizer.state().is_empty(),
+            Plan,
+            "table {name:?} is quantized, so it can have no optimizer state."
         );
         Ok(())
     }

@@ -155,6 +155,7 @@ pub fn setup(tables: &[Table], collections: &[Collection], plan: &[Layout]) -> S
         ssd_dir: Some(std::env::temp_dir()),
         on_bad_id: OnBadId::Raise,
         bfloat16_wire: false,
+        for_inference: false,
         seed: 1,
         ranks_per_host: 1,
         given_weights: vec![false; tables.len()],

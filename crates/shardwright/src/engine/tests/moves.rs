@@ -15,7 +15,7 @@ use crate::testing::{random_plan, random_tables, recipe_json};
 
 /// Bytes that tell every value of every array apart.
 fn marks(tables: &[Table], (table, array): (usize, usize), rect: &Rect) -> Vec<u8> {
-    let bytes = tables[table].arrays()[array].element_type.bytes();
+    let bytes = tables[table].arrays()[array].cell_bytes();
     let places = rect.rows.clone().flat_map(|row| rect.columns.clone().map(move |c| (row, c)));
     places
         .flat_map(|at| digest(&(table, array, at)).to_le_bytes().into_iter().take(bytes))
