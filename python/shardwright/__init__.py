@@ -105,8 +105,8 @@ if TYPE_CHECKING:
     from shardwright._model.parallel import DistributedModelParallel as DistributedModelParallel
     from shardwright._model.pipeline import TrainPipelineSparseDist as TrainPipelineSparseDist
     from shardwright._model.planner import EmbeddingShardingPlanner as EmbeddingShardingPlanner
-    from shardwright._model.rebalancer import AutoRebalancer as AutoRebalancer
     from shardwright._model.quantizing import quantize as quantize
+    from shardwright._model.rebalancer import AutoRebalancer as AutoRebalancer
     from shardwright._model.reports import ReshardReport as ReshardReport
     from shardwright._modules.collections import EmbeddingBagCollection as EmbeddingBagCollection
     from shardwright._modules.collections import EmbeddingCollection as EmbeddingCollection

@@ -73,7 +73,7 @@ DAMAGE = {
     "missing file": (last_file(os.unlink), LAST_FILE, "No such file"),
     "cut file": (last_file(lambda f: os.truncate(f, f.stat().st_size - 1)), LAST_FILE, "cut short"),
     "pipe": (last_file(make_pipe), LAST_FILE, "not a regular file"),
-    "absurd header": (last_file(lambda file: flip(file, 6)), LAST_FILE, "header claims"),
+    "absurd header": (last_file(lambda file: flip(file, 6)), LAST_FILE, "claims a header"),
     "altered header": (last_file(lambda file: flip(file, 41)), LAST_FILE, "was altered"),
     "altered row": (last_file(lambda file: flip(file, -1)), LAST_FILE, "fail their checksum"),
     "another save's": (swap_in_another_save, LAST_FILE, "another save"),

@@ -11,7 +11,9 @@ from safetensors.torch import load_file
 from xxhash import xxh3_64_hexdigest
 
 import shardwright as sw
+from quantized.naive import rounded, stored
 from support.checkpoints import Job, files_of
+from support.models import shard, unsharded
 from support.tables import ADAGRAD, ADAM, ROW_WISE_ADAGRAD, SGD, Table
 from support.twins import assert_equal
 
@@ -73,3 +75,15 @@ def test_the_checksums_are_those_that_the_specification_gives(tmp_path):
         blocks += [values[first : first + step] for first in range(0, len(values), step)]
     assert len(blocks) > len(tensors)
     assert metadata["block_checksums"] == "".join(map(xxh3_64_hexdigest, blocks))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_a_quantized_export_of_version_1_loads_whole_and_serves(dtype):
+    path = HERE / f"export-v1-{dtype}.safetensors"
+    model = shard(sw.quantize(unsharded(TABLES, "meta"), dtype))
+    assert sw.load(model, path) == EXTRA
+    for table in TABLES:
+        weight = expected()[table.key].float()
+        assert_equal(model.full_state_dict()[table.key], stored(weight, dtype)[""])
+        rows = sw.open_tables(path)[table.name].sequence(range(table.rows))
+        assert_equal(rows, rounded(weight, dtype))

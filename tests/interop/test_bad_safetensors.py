@@ -74,7 +74,7 @@ FAULTS = [
     (last_table({LAST.key: torch.zeros(5, 7)}), r"\(5, 7\).*brand.*\(7, 5\)"),
     (last_table({LAST.key: torch.zeros(7, 5).char()}), "int8.*brand.*float32"),
     (last_table({LAST.key: torch.zeros(7, 5).to(torch.float8_e5m2)}), "float8.*brand"),
-    (pipe, "not a file"),
+    (pipe, "not a regular file"),
 ]
 
 

@@ -10,9 +10,8 @@ use std::path::{Path, PathBuf};
 use safetensors::tensor::Metadata;
 
 use crate::error::{Error, Result, ensure};
+use crate::limits::MAX_HEADER_BYTES;
 
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// A shorter gap between wanted bytes is read and dropped: a disk reads no less than a sector.
 const SECTOR_BYTES: usize = 512;
 /// The most that one read through gaps may span.
@@ -22,24 +21,30 @@ const SPAN_BYTES: usize = 1 << 20;
 ///
 /// It is read, not mapped, so that a file cut while it is open gives an error and not a signal.
 pub struct TensorFile {
-    path: PathBuf,
-    file: File,
+    pub(crate) path: PathBuf,
+    pub(crate) file: File,
+    pub(crate) bytes: u64,
+    pub(crate) header_text: String,
     pub header: Metadata,
     /// Where the tensors' bytes start.
     pub header_bytes: usize,
 }
 
+/// A file and its size. Anything else, such as a pipe, could block for ever as it is opened.
+pub fn open_regular(path: &Path) -> Result<(File, u64)> {
+    let unopened = |error| Error::Checkpoint(format!("{path:?} could not be opened: {error}."));
+    let is_file = fs::metadata(path).map_err(unopened)?.is_file();
+    ensure!(is_file, Checkpoint, "{path:?} is not a regular file.");
+    let file = File::open(path).map_err(unopened)?;
+    let bytes = file.metadata().map_err(unopened)?.len();
+    Ok((file, bytes))
+}
+
 impl TensorFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let unreadable = |error| unreadable(path, &error);
-        // Before it is opened, since opening a pipe would wait for a writer.
-        let is_file = fs::metadata(path).map_err(unreadable)?.is_file();
-        ensure!(is_file, Checkpoint, "{path:?} is not a file.");
-        let file = File::open(path).map_err(unreadable)?;
-        let length = file.metadata().map_err(unreadable)?.len();
-
+        let (unreadable, (file, length)) = (|error| unreadable(path, &error), open_regular(path)?);
         let mut first = [0; 8];
-        ensure!(length >= 8, Checkpoint, "{path:?} is cut: it has only {length} bytes.");
+        ensure!(length >= 8, Checkpoint, "{path:?} is cut short: it has only {length} bytes.");
         file.read_exact_at(&mut first, 0).map_err(unreadable)?;
         ensure!(
             &first != b"version ",
@@ -48,24 +53,35 @@ impl TensorFile {
         );
         let claimed = u64::from_le_bytes(first);
         ensure!(
-            claimed <= MAX_HEADER_BYTES,
+            claimed <= MAX_HEADER_BYTES as u64,
             Checkpoint,
             "{path:?} is not a safetensors file: it claims a header of {claimed} bytes."
         );
-        ensure!(claimed <= length - 8, Checkpoint, "{path:?} is cut: it ends within its header.");
+        ensure!(
+            claimed <= length - 8,
+            Checkpoint,
+            "{path:?} is cut short: it ends within its header."
+        );
         let mut json = vec![0; claimed as usize];
         file.read_exact_at(&mut json, 8).map_err(unreadable)?;
-        let header: Metadata = serde_json::from_slice(&json)
-            .map_err(|cause| Error::Checkpoint(format!("{path:?} has a bad header: {cause}.")))?;
+        let bad =
+            |cause: &dyn Display| Error::Checkpoint(format!("{path:?} has a bad header: {cause}."));
+        let header_text = String::from_utf8(json).map_err(|cause| bad(&cause))?;
+        let header: Metadata = serde_json::from_str(&header_text).map_err(|cause| bad(&cause))?;
 
         let (found, described) = (length - 8 - claimed, header.data_len() as u64);
         ensure!(
             found == described,
             Checkpoint,
             "{path:?} is {}: its header describes {described} bytes of tensors, but it has {found}.",
-            if found < described { "cut" } else { "too long" }
+            if found < described { "cut short" } else { "too long" }
         );
-        Ok(Self { path: path.to_owned(), file, header, header_bytes: 8 + json.len() })
+        let header_bytes = 8 + header_text.len();
+        Ok(Self { path: path.to_owned(), file, bytes: length, header_text, header, header_bytes })
+    }
+
+    pub(crate) fn metadata(&self, key: &str) -> Option<&str> {
+        self.header.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
     /// Fills `into` with the part of a tensor that has a range in each dimension, in row-major

@@ -10,7 +10,6 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from shardwright import _core
 from shardwright._errors import ConfigError, PlanError, attempt
 from shardwright._layout import ShardingPlan
 from shardwright._model.dense import materialize

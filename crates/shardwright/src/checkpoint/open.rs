@@ -8,12 +8,13 @@ use serde_json::{Value, json};
 
 use super::header::{TensorSpec, key};
 use super::manifest::Piece;
-use super::reader::{Header, TensorFile, open_regular};
+use super::reader::CheckedFile;
 use super::{FileEntry, Manifest, fault, refusal};
 use crate::error::Result;
 use crate::layout::{Layout, Rect, intersections};
 use crate::limits::MAX_MANIFEST_BYTES;
 use crate::memory::Matrix;
+use crate::tensor_file::{TensorFile, open_regular};
 
 pub const MANIFEST_FILE: &str = "manifest.json";
 pub const EXPORT_FILE: &str = "model.safetensors";
@@ -22,7 +23,7 @@ pub struct Checkpoint {
     pub(crate) path: PathBuf,
     pub(crate) manifest: Manifest,
     pub(crate) layouts: Vec<Layout>,
-    files: Vec<OnceLock<Result<TensorFile>>>,
+    files: Vec<OnceLock<Result<CheckedFile>>>,
 }
 
 pub fn read_manifest_file(path: &Path) -> Result<Vec<u8>> {
@@ -64,14 +65,14 @@ impl Checkpoint {
     }
 
     fn open_export(path: PathBuf) -> Result<Self> {
-        let header = Header::read(&path, None)?;
+        let header = TensorFile::open(&path)?;
         let plain = "has no manifest, so it is no export. load_safetensors reads plain files";
         let text = header.metadata(key::MANIFEST).ok_or_else(|| fault(&path, plain))?;
         let (mut manifest, layouts) = Manifest::parse(&path, text)?;
         if !manifest.files.is_empty() {
             return Err(fault(&path, "is invalid: an export lists no other files"));
         }
-        let file = header.check()?;
+        let file = CheckedFile::new(header)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         manifest.files =
             vec![FileEntry { path: name, bytes: file.bytes, checksum: file.checksum.clone() }];
@@ -83,9 +84,9 @@ impl Checkpoint {
         &self.path
     }
 
-    pub(crate) fn file(&self, index: usize) -> Result<&TensorFile> {
+    pub(crate) fn file(&self, index: usize) -> Result<&CheckedFile> {
         let folder = self.path.parent().unwrap_or(Path::new(""));
-        let open = || TensorFile::open(folder, &self.manifest.files[index]);
+        let open = || CheckedFile::open(folder, &self.manifest.files[index]);
         self.files[index].get_or_init(open).as_ref().map_err(Clone::clone)
     }
 

@@ -1,19 +1,18 @@
 //! Reads one of our safetensors files, and checks each block that it reads.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use safetensors::tensor::Metadata;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::header::{BLOCK_BYTES, LENGTH_BYTES, Placed, TensorSpec, key, place};
+use super::header::{BLOCK_BYTES, Placed, TensorSpec, key, place};
 use super::{FileEntry, fault, refusal, seal};
 use crate::error::Result;
-use crate::limits::MAX_HEADER_BYTES;
+use crate::tensor_file::TensorFile;
 
-pub struct TensorFile {
+pub struct CheckedFile {
     pub path: PathBuf,
     pub file: File,
     pub bytes: u64,
@@ -24,90 +23,32 @@ pub struct TensorFile {
     block_checksums: String,
 }
 
-/// A file and its size. Anything else, such as a pipe, could block for ever.
-pub fn open_regular(path: &Path) -> Result<(File, u64)> {
-    if !fs::metadata(path).map_err(refusal(path, "opened"))?.is_file() {
-        return Err(fault(path, "is not a regular file"));
-    }
-    let file = File::open(path).map_err(refusal(path, "opened"))?;
-    let bytes = file.metadata().map_err(refusal(path, "opened"))?.len();
-    Ok((file, bytes))
-}
-
-/// The header of any safetensors file. Nothing of ours in it is checked yet.
-pub struct Header {
-    path: PathBuf,
-    file: File,
-    bytes: u64,
-    text: String,
-    parsed: Metadata,
-}
-
-impl Header {
-    pub fn read(path: &Path, expected_bytes: Option<u64>) -> Result<Self> {
-        let (file, bytes) = open_regular(path)?;
-        if let Some(expected) = expected_bytes {
-            check_size(path, bytes, expected)?;
-        }
-        let unreadable = |cause: &dyn std::fmt::Display| {
-            fault(path, format_args!("is damaged, or not a safetensors file: {cause}"))
-        };
-        let mut length = [0; LENGTH_BYTES];
-        file.read_exact_at(&mut length, 0).map_err(|error| unreadable(&error))?;
-        let length = u64::from_le_bytes(length);
-        if length > bytes.saturating_sub(LENGTH_BYTES as u64).min(MAX_HEADER_BYTES as u64) {
-            return Err(unreadable(&format_args!("its header claims {length} bytes of {bytes}")));
-        }
-        let mut text = vec![0; length as usize];
-        file.read_exact_at(&mut text, LENGTH_BYTES as u64).map_err(refusal(path, "read"))?;
-        let text = String::from_utf8(text).map_err(|error| unreadable(&error))?;
-        let parsed = serde_json::from_str(&text).map_err(|error| unreadable(&error))?;
-        Ok(Self { path: path.to_owned(), file, bytes, text, parsed })
-    }
-
-    pub fn metadata(&self, key: &str) -> Option<&str> {
-        self.parsed.metadata().as_ref()?.get(key).map(String::as_str)
-    }
-
-    pub fn check(self) -> Result<TensorFile> {
-        let altered = || fault(&self.path, "was altered: its header does not match its checksum");
-        let checksum = seal::intact(&self.text).ok_or_else(altered)?;
-        let data_start = LENGTH_BYTES + self.text.len();
-        let expected = data_start.saturating_add(self.parsed.data_len());
-        check_size(&self.path, self.bytes, expected as u64)?;
-
-        let malformed = || fault(&self.path, "has a header whose blocks do not fit its tensors");
-        let block_bytes = self.metadata(key::BLOCK_BYTES).and_then(|bytes| bytes.parse().ok());
+impl CheckedFile {
+    pub fn new(plain: TensorFile) -> Result<Self> {
+        let altered = || fault(&plain.path, "was altered: its header does not match its checksum");
+        let checksum = seal::intact(&plain.header_text).ok_or_else(altered)?;
+        let malformed = || fault(&plain.path, "has a header whose blocks do not fit its tensors");
+        let block_bytes = plain.metadata(key::BLOCK_BYTES).and_then(|bytes| bytes.parse().ok());
         let block_bytes = block_bytes.filter(|&b| b <= BLOCK_BYTES.end).ok_or_else(malformed)?;
-        let specs = self.parsed.offset_keys().into_iter().filter_map(|name| {
-            let info = self.parsed.info(&name)?;
+        let specs = plain.header.offset_keys().into_iter().filter_map(|name| {
+            let info = plain.header.info(&name)?;
             Some(TensorSpec { name, dtype: info.dtype, shape: info.shape.clone() })
         });
         let placed = place(specs, block_bytes);
         let blocks = placed.last().map_or(0, |last| last.blocks.end);
-        let block_checksums = (self.metadata(key::BLOCK_CHECKSUMS))
+        let block_checksums = (plain.metadata(key::BLOCK_CHECKSUMS))
             .filter(|digits| Some(digits.len()) == blocks.checked_mul(seal::DIGITS))
             .ok_or_else(malformed)?
             .to_owned();
         let tensors = placed.into_iter().map(|tensor| (tensor.spec.name.clone(), tensor)).collect();
-        let Self { path, file, bytes, .. } = self;
-        Ok(TensorFile { path, file, bytes, checksum, data_start, tensors, block_checksums })
+        let TensorFile { path, file, bytes, header_bytes: data_start, .. } = plain;
+        Ok(Self { path, file, bytes, checksum, data_start, tensors, block_checksums })
     }
-}
 
-fn check_size(path: &Path, bytes: u64, expected: u64) -> Result<()> {
-    if bytes == expected {
-        return Ok(());
-    }
-    let cause = if bytes < expected { "is cut short" } else { "is too long" };
-    Err(fault(path, format_args!("{cause}: it has {bytes} bytes, and should have {expected}")))
-}
-
-impl TensorFile {
     /// Opens a file that a manifest in `folder` lists.
     pub fn open(folder: &Path, entry: &FileEntry) -> Result<Self> {
-        let file = Header::read(&folder.join(&entry.path), Some(entry.bytes))?.check()?;
-        if file.checksum != entry.checksum {
+        let file = Self::new(TensorFile::open(&folder.join(&entry.path))?)?;
+        if (&file.checksum, file.bytes) != (&entry.checksum, entry.bytes) {
             return Err(fault(
                 &file.path,
                 "is from another save: its checksum is not the listed one",
