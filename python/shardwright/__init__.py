@@ -16,6 +16,11 @@ _NAMES_BY_MODULE = {
         "KeyedOptimizerWrapper",
         "in_backward_optimizer_filter",
     ],
+    "_compat.planning": [
+        "FixedPercentageStorageReservation",
+        "HeuristicalStorageReservation",
+        "construct_module_sharding_plan",
+    ],
     "_compat.sharders": [
         "EmbeddingBagCollectionSharder",
         "EmbeddingBagSharder",
@@ -71,6 +76,15 @@ if TYPE_CHECKING:
     from shardwright._compat.optimizers import KeyedOptimizerWrapper as KeyedOptimizerWrapper
     from shardwright._compat.optimizers import (
         in_backward_optimizer_filter as in_backward_optimizer_filter,
+    )
+    from shardwright._compat.planning import (
+        FixedPercentageStorageReservation as FixedPercentageStorageReservation,
+    )
+    from shardwright._compat.planning import (
+        HeuristicalStorageReservation as HeuristicalStorageReservation,
+    )
+    from shardwright._compat.planning import (
+        construct_module_sharding_plan as construct_module_sharding_plan,
     )
     from shardwright._compat.sharders import (
         EmbeddingBagCollectionSharder as EmbeddingBagCollectionSharder,

@@ -8,6 +8,7 @@ import json
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Final, Self
 
 from shardwright import _core
@@ -57,6 +58,22 @@ class Layout:
 
     def __post_init__(self) -> None:
         _freeze(self, "bands")
+
+    @property
+    def sharding_type(self) -> str:
+        """The name of the nearest recipe. Any mix of cuts is a `grid_shard`."""
+        tiles = [tile for band in self.bands for tile in band.tiles]
+        if all(tile.rank is REPLICATED for tile in tiles):
+            return "data_parallel"
+        if len(self.bands) == 1:
+            return "table_wise" if len(tiles) == 1 else "column_wise"
+        return "row_wise" if len(tiles) == len(self.bands) else "grid_shard"
+
+    @property
+    def ranks(self) -> list[int]:
+        """The rank of each tile that is not replicated, band by band."""
+        owners = (tile.rank for band in self.bands for tile in band.tiles)
+        return [rank for rank in owners if not isinstance(rank, _Owner)]
 
 
 def _freeze(owner: object, name: str) -> None:
@@ -123,8 +140,32 @@ class ShardingPlan(Mapping[str, Layout]):
     estimate: Estimate | None = None
     """What the planner expects of it, and why it chose each layout, if a planner made it."""
 
-    def __init__(self, layouts: Mapping[str, Layout]) -> None:
-        self._layouts = dict(layouts)
+    _places: Mapping[str, tuple[str, str]] = MappingProxyType({})
+    """By key: a table's module and its name there, if the plan was made for a model."""
+
+    def __init__(self, plan: Mapping[str, Layout]) -> None:
+        self._layouts = dict(plan)
+
+    @property
+    def plan(self) -> Mapping[str, Mapping[str, Layout]]:
+        """TorchRec's form, `plan.plan[module's path][table]`. It is read-only."""
+        modules: dict[str, dict[str, Layout]] = {}
+        for key, value in self.items():
+            if isinstance(value, Mapping):
+                modules[key] = dict(value)
+            elif key in self._places:
+                path, name = self._places[key]
+                modules.setdefault(path, {})[name] = value
+            else:
+                raise PlanError(f'this plan does not know the module of "{key}". Use plan[table].')
+        return MappingProxyType({path: MappingProxyType(own) for path, own in modules.items()})
+
+    def get_plan_for_module(self, module_path: str) -> Mapping[str, Layout] | None:
+        return self.plan.get(module_path)
+
+    def _placed(self, places: Mapping[str, tuple[str, str]]) -> Self:
+        self._places = places
+        return self
 
     def __getitem__(self, table: str) -> Layout:
         return self._layouts[table]
@@ -182,6 +223,9 @@ def decode_report(text: str) -> ShardingPlan:
 
 
 def _describe(name: str, layout: Layout | Recipe) -> list[tuple[str, str, str, str, str]]:
+    if isinstance(layout, Mapping):  # A module's tables, in TorchRec's form.
+        prefix = f"{name}." if name else ""
+        return [line for table, own in layout.items() for line in _describe(prefix + table, own)]
     if isinstance(layout, Recipe):
         return [(name, repr(layout), "", "", "")]
     tiles = ((band, tile) for band in layout.bands for tile in band.tiles)

@@ -248,3 +248,21 @@ def test_a_batch_size_for_each_key_is_refused_on_all_ranks():
         )
     with raises_on_all_ranks(sw.BatchError, "rank 1", "a batch size for each key"):
         model(batch)
+
+
+def test_the_planner_takes_its_model_and_its_reservation():
+    module = DLRM(bags(META), 3, [8, WIDTH], [8, 1])
+    kinds = [torchrec.distributed.types.ShardingType.ROW_WISE.value]
+
+    def plan(percentage):
+        reservations = torchrec.distributed.planner.storage_reservations
+        return sw.EmbeddingShardingPlanner(
+            sw.Topology(2, ddr_cap=1 << 30),
+            constraints={"t_a": sw.ParameterConstraints(sharding_types=kinds)},
+            storage_reservation=reservations.FixedPercentageStorageReservation(percentage),
+        ).collective_plan(module, sw.get_default_sharders(), torch.distributed.group.WORLD)
+
+    with raises_on_all_ranks(sw.PlanError, "fit"):
+        plan(1)
+    model = shard(module, plan(0.5), sharders=sharders())
+    assert model.plan.plan["sparse_arch.embedding_bag_collection"]["t_a"].sharding_type == kinds[0]

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import nn
@@ -16,7 +16,13 @@ from shardwright._model.parallel import DistributedModelParallel
 from shardwright._model.replanning import Replan, replan
 from shardwright._model.survey import Survey
 from shardwright._planning.question import demand, question
-from shardwright._planning.settings import ParameterConstraints, Topology, amount, whole_number
+from shardwright._planning.settings import (
+    ParameterConstraints,
+    Reservation,
+    Topology,
+    amount,
+    whole_number,
+)
 from shardwright._report.estimate import Json
 from shardwright._sharded.declarations import Declarations
 from shardwright._sharded.sharders import Sharder
@@ -34,6 +40,7 @@ class EmbeddingShardingPlanner:
         constraints: By table, with the keys of a plan.
         reserve: Bytes of a rank's cap to leave for the dense part. By default a tenth of the cap,
             and five times the dense parameters.
+        storage_reservation: TorchRec's way to say that, in place of `reserve`.
         horizon: The steps within which a move must win back its pause.
         min_gain: The least part of a step that a move must save.
     """
@@ -45,6 +52,7 @@ class EmbeddingShardingPlanner:
         *,
         constraints: Mapping[str, ParameterConstraints] | None = None,
         reserve: int | None = None,
+        storage_reservation: object = None,
         horizon: int = 1000,
         min_gain: float = 0.05,
     ) -> None:
@@ -56,6 +64,9 @@ class EmbeddingShardingPlanner:
             raise ConfigError("constraints must be a dict from table to ParameterConstraints.")
         if amount("min_gain", min_gain) >= 1:
             raise ConfigError(f"min_gain={min_gain!r} is a part of a step, so must be below 1.")
+        if storage_reservation is not None and reserve is not None:
+            raise ConfigError("reserve and storage_reservation say the same thing. Give one.")
+        self._reservation = Reservation.of(storage_reservation)
         self._topology, self._constraints = topology, dict(constraints or {})
         self._batch_size = whole_number("batch_size", batch_size, least=1)
         self._horizon = whole_number("horizon", horizon, least=1)
@@ -81,7 +92,7 @@ class EmbeddingShardingPlanner:
         """
         if (model := _if_sharded(module)) is not None:
             return replan(model._engine, lambda: self._replan(model, current))
-        return decode_report(self._answer(module, sharders, current))
+        return self._answer(module, sharders, current)
 
     def collective_plan(
         self,
@@ -94,11 +105,11 @@ class EmbeddingShardingPlanner:
             return self.plan(module, sharders)
         told: list[Any] = [None]
         if dist.get_rank(pg) == 0:
-            told = [attempt(lambda: [self._answer(module, sharders, None, pg)])]
+            told = [attempt(lambda: self._answer(module, sharders, None, pg))]
         dist.broadcast_object_list(told, group=pg, group_src=0)
         if isinstance(told[0], str):
             raise PlanError(told[0])
-        return decode_report(told[0][0])
+        return cast(ShardingPlan, told[0])
 
     def _answer(
         self,
@@ -106,7 +117,7 @@ class EmbeddingShardingPlanner:
         sharders: Iterable[Sharder] | None,
         current: Mapping[str, Any] | None,
         group: dist.ProcessGroup | None = None,
-    ) -> str:
+    ) -> ShardingPlan:
         survey = Survey(module, list(get_default_sharders() if sharders is None else sharders))
         declarations, weights = survey.declarations, set(map(id, survey.weights))
         constraints = self._constraints_by_table(declarations)
@@ -118,7 +129,7 @@ class EmbeddingShardingPlanner:
             self._wishes(declarations, constraints, dense),
             None if current is None else declarations.recipes(current),
         )
-        return _core.plan(json.dumps(asked))
+        return decode_report(_core.plan(json.dumps(asked)))._placed(declarations.places)
 
     def _replan(self, model: DistributedModelParallel, current: object = None) -> Replan:
         if current is not None:
@@ -149,11 +160,15 @@ class EmbeddingShardingPlanner:
     ) -> Json:
         tables = zip(declarations.tables, constraints, strict=True)
         known = (p for p in dense if not isinstance(p, nn.UninitializedParameter))
-        return {
+        dense_bytes = sum(p.numel() * p.element_size() for p in known)
+        wishes = {
             "constraints": [each._encode(table.key) for table, each in tables],
-            "dense_bytes": _COPIES_OF_DENSE * sum(p.numel() * p.element_size() for p in known),
+            "dense_bytes": _COPIES_OF_DENSE * dense_bytes,
             **self._settings,
         }
+        if self._reservation is not None and self._topology is not None:
+            wishes["reserve"] = self._reservation.bytes(self._topology, dense_bytes)
+        return wishes
 
     def _demands(
         self, declarations: Declarations, constraints: list[ParameterConstraints]

@@ -30,7 +30,8 @@ def replan(engine: Engine, prepare: Callable[[], Replan]) -> ShardingPlan:
         return json.dumps({**prepare()._asdict(), "free_gpu_bytes": free}).encode()
 
     with lost_contact_fails_the_move():
-        return decode_report(engine.core.replan(attempt(request)))
+        report = engine.core.replan(attempt(request))
+    return decode_report(report)._placed(engine.declarations.places)
 
 
 def replan_within(engine: Engine, module_path: str | None) -> ShardingPlan:

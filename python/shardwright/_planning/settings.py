@@ -88,6 +88,37 @@ class ParameterConstraints:
         return {"kinds": self._kinds(), "pinned": pinned}
 
 
+@dataclass(frozen=True)
+class Reservation:
+    """What to leave of the compute device's cap: a part of it, and room for the dense part."""
+
+    part: float
+    copies_of_dense: float
+    fixed_bytes: float
+
+    @classmethod
+    def of(cls, given: Any) -> "Reservation | None":
+        """From a storage reservation of TorchRec's, or its namesake here."""
+        if given is None:
+            return None
+        if not hasattr(given, "_percentage"):
+            raise ConfigError(
+                f"storage_reservation={given!r} must be a FixedPercentageStorageReservation or a "
+                "HeuristicalStorageReservation."
+            )
+        if (part := amount("percentage", given._percentage)) > 1:
+            raise ConfigError(f"percentage={part} is a part of the cap, so must be at most 1.")
+        if (estimate := getattr(given, "_dense_tensor_estimate", None)) is not None:
+            return cls(part, 0, amount("dense_tensor_estimate", estimate))
+        return cls(
+            part, amount("parameter_multiplier", getattr(given, "_parameter_multiplier", 0)), 0
+        )
+
+    def bytes(self, topology: Topology, dense_bytes: int) -> float:
+        cap = topology.hbm_cap if topology.compute_device == "cuda" else topology.ddr_cap
+        return self.part * (cap or 0) + self.copies_of_dense * dense_bytes + self.fixed_bytes
+
+
 def whole_number(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value):
         raise ConfigError(f"{name}={value!r} must be a whole number of {least} or more.")

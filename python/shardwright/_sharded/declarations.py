@@ -69,6 +69,7 @@ class Declarations:
                 self.tables.append(_declare_table(key, stream, path, module, config, chosen))
             self.tables_of.append(range(first, len(self.tables)))
             self.collection_specs.append(_collection_spec(path, module, first))
+        self.places = {table.key: (table.module_path, table.config.name) for table in self.tables}
         self._index = {join(t.module_path, t.config.name): i for i, t in enumerate(self.tables)}
         self._index |= {table.key: index for index, table in enumerate(self.tables)}
 

@@ -65,7 +65,7 @@ class Engine:
         return self._core
 
     def plan(self) -> ShardingPlan:
-        return ShardingPlan.from_json(self._core.plan())
+        return ShardingPlan.from_json(self._core.plan())._placed(self.declarations.places)
 
     def look_up(
         self, collection: int, batch: object, training: bool
