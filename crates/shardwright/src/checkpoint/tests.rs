@@ -157,7 +157,9 @@ fn exercise(path: &Path) -> bool {
     }
     Checkpoint::open(path).is_ok_and(|checkpoint| {
         checkpoint.describe();
-        let exported = checkpoint.export(&path.with_extension("out"), Some(ElementType::Int4));
+        let out = path.with_extension("out");
+        drop(checkpoint.export(&out, Some(ElementType::Int4))); // Random bytes may be a NaN.
+        let exported = checkpoint.export(&out, None);
         checkpoint.verify().is_ok() && exported.is_ok()
     })
 }
