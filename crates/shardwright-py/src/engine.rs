@@ -21,7 +21,7 @@ use crate::wire::{Interruption, PythonWire};
 
 /// A forward call, kept for its backward pass.
 #[pyclass(frozen, module = "shardwright._core")]
-pub struct Call(core::Call);
+pub struct Call(pub core::Call);
 
 #[pymethods]
 impl Call {
@@ -34,6 +34,19 @@ impl Call {
     }
 }
 
+#[derive(FromPyObject)]
+pub struct RecordedArgument(Vec<(Py<Call>, Vec<Option<Array>>)>);
+
+impl RecordedArgument {
+    pub fn calls(&self) -> Vec<Recorded<'_>> {
+        let calls = self.0.iter().map(|(call, gradients)| Recorded {
+            call: &call.get().0,
+            gradients: gradients.iter().map(|g| g.as_ref().map(Array::values)).collect(),
+        });
+        calls.collect()
+    }
+}
+
 /// A prefetched batch. It serves one forward call.
 #[pyclass(frozen, module = "shardwright._core")]
 pub struct Request(Mutex<Option<core::Request>>);
@@ -41,7 +54,7 @@ pub struct Request(Mutex<Option<core::Request>>);
 #[pyclass(frozen, module = "shardwright._core")]
 pub struct Engine {
     engine: Mutex<core::Engine>,
-    interruption: Interruption,
+    pub interruption: Interruption,
     process: u32,
 }
 
@@ -78,7 +91,7 @@ fn progress(Progress { slices, slices_done, bytes_moved, tables }: Progress) -> 
 
 impl Engine {
     /// Runs without the GIL. The lock is taken only then, since callbacks take the GIL back.
-    fn with<T: Send>(
+    pub fn with<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&mut core::Engine) -> Result<T> + Send,
@@ -228,17 +241,10 @@ impl Engine {
         recorded: &Bound<'_, PyAny>,
         groups: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let recorded = given::<Vec<(Py<Call>, Vec<Option<Array>>)>>(recorded, Error::Call);
+        let recorded = given::<RecordedArgument>(recorded, Error::Call);
         let settings = hyperparameters(groups);
         self.with(py, |engine| {
-            let step = borrowed(&recorded).and_then(|recorded| {
-                let recorded = recorded.iter().map(|(call, gradients)| Recorded {
-                    call: &call.get().0,
-                    gradients: gradients.iter().map(|g| g.as_ref().map(Array::values)).collect(),
-                });
-                Ok((recorded.collect(), settings?))
-            });
-            engine.backward(step)
+            engine.backward(borrowed(&recorded).and_then(|r| Ok((r.calls(), settings?))))
         })
     }
 

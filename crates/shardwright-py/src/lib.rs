@@ -3,6 +3,7 @@
 
 mod arguments;
 mod checkpoint;
+mod control;
 mod encode;
 mod engine;
 mod errors;
@@ -22,6 +23,8 @@ mod _core {
 
     #[pymodule_export]
     use crate::checkpoint::{CheckedLoad, Checkpoint, Snapshot};
+    #[pymodule_export]
+    use crate::control::Control;
     #[pymodule_export]
     use crate::encode::encode_rows;
     #[pymodule_export]

@@ -45,7 +45,7 @@ pub mod internal {
     pub use crate::kernel::{Bags, Encoded, Gradient, Part, Rule, VectorPath};
     pub use crate::layout::{Device, Layout, Owner, PlanFile, Recipe, Rect, World};
     pub use crate::memory::{Buffer, Matrix, MatrixMut, Span};
-    pub use crate::peers::{Ticket, Wire};
+    pub use crate::peers::{Prompter, Ticket, Wire};
     pub use crate::planner::{Probe, Question, calibrate, calibration_path};
     pub use crate::route::{Batch, Call, Collection, Integers, OnBadId, RawBatch, Routes};
     pub use crate::store::{Area, Holding, Lookup, MappedStore, Store, Strip, Update};

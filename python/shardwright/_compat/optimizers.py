@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from shardwright._errors import ConfigError
 from shardwright._sharded.declarations import join
-from shardwright._sharded.fused_optimizer import FusedOptimizer
+from shardwright._sharded.fused_optimizer import FusedOptimizer, refuse_scaler
 
 
 def in_backward_optimizer_filter(
@@ -19,6 +19,13 @@ def in_backward_optimizer_filter(
 ) -> Iterator[tuple[str, nn.Parameter]]:
     """Those with no optimizer in backward, or with `include` those that have one."""
     return (pair for pair in named_parameters if hasattr(pair[1], "_optimizer_classes") == include)
+
+
+def innermost(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers that own its groups and state."""
+    if not isinstance(optimizer, _Wrapper):
+        return [optimizer]
+    return [inner for part in optimizer._parts for inner in innermost(part)]
 
 
 class _Wrapper(Optimizer):
@@ -112,7 +119,14 @@ class CombinedOptimizer(_Wrapper):
         if max(owners.values(), default=1) > 1:
             raise ConfigError("two of the optimizers share a parameter, so would step it twice.")
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """So that `step` can refuse."""
+        parts = innermost(self)
+        return any(isinstance(p, FusedOptimizer) and p.updates_in_backward() for p in parts)
+
     def step(self, closure: Callable[[], float] | None = None) -> Any:
+        refuse_scaler(self)
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for part in self._parts:

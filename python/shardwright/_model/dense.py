@@ -2,7 +2,7 @@
 
 import inspect
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -91,17 +91,21 @@ def dense_digest(root: nn.Module) -> int:
     return zlib.crc32(repr(forms).encode())
 
 
+def broadcast(tensors: Iterable[torch.Tensor], group: dist.ProcessGroup, source: int) -> None:
+    for tensor in tensors:
+        values = tensor.detach().contiguous()
+        # As bytes, since Gloo lacks some types.
+        carrier = group_for(group, values.device)
+        dist.broadcast(_bytes(values), dist.get_global_rank(group, source), carrier)
+        tensor.detach().copy_(values)
+
+
 def replicate(
     root: nn.Module, group: dist.ProcessGroup, options: Mapping[str, Any]
 ) -> DistributedDataParallel | None:
     """Collective. Gives every rank rank 0's dense part, under DDP if any of it trains."""
     trains = any(parameter.requires_grad for parameter in root.parameters())
-    for tensor in (*root.buffers(), *(() if trains else root.parameters())):
-        values = tensor.detach().contiguous()
-        # As bytes, since Gloo lacks some types.
-        carrier = group_for(group, values.device)
-        dist.broadcast(_bytes(values), dist.get_global_rank(group, 0), carrier)
-        tensor.detach().copy_(values)
+    broadcast((*root.buffers(), *(() if trains else root.parameters())), group, 0)
     if not trains:
         return None
     names = ("forward_sync_buffers", "broadcast_buffers")  # The newer name first.

@@ -73,7 +73,8 @@ class ReshardHandle:
     def cancel(self) -> ReshardReport:
         """Collective. Stops at the layout reached, which `model.plan` shows."""
         if not self._over:
-            self._agree("cancelling a reshard", 0)
+            with self._engine.cue("cancel_move"):
+                self._agree("cancelling a reshard", 0)
             self._engine.core.end_move()
             self._over = True
         return self.report
@@ -91,7 +92,9 @@ class ReshardHandle:
         started, before = time.perf_counter_ns(), self._slices_done
         try:
             while self._slices_done < until:
-                self._slices_done, _, self._bytes, _ = self._engine.core.advance_move(show_slice)
+                with self._engine.cue("advance_move", until):
+                    progress = self._engine.core.advance_move(show_slice)
+                self._slices_done, _, self._bytes, _ = progress
                 self._last_step = self._engine.steps
         except BaseException as error:
             if not isinstance(error, ShardwrightError):  # Such as Ctrl-C, which cancels.

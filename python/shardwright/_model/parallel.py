@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -13,10 +13,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwright._compat.sharders import get_default_sharders
-from shardwright._errors import PlanError, ShardwrightError, attempt
+from shardwright._errors import ConfigError, PlanError, ShardwrightError, attempt
 from shardwright._layout import ShardingPlan
 from shardwright._model import trees
 from shardwright._model.dense import dense_digest, replicate
+from shardwright._model.join.context import Join
+from shardwright._model.join.idle import IdleRank, forward_of_the_model
 from shardwright._model.moves import Pace, ReshardHandle
 from shardwright._model.options import Options
 from shardwright._model.replanning import Replan, rank_to_drain, replan, replan_within
@@ -27,6 +29,7 @@ from shardwright._sharded.arrays import LocalTile, TableArray
 from shardwright._sharded.backward import in_backward
 from shardwright._sharded.collections import set_tables_trainable
 from shardwright._sharded.fused_optimizer import TableStates
+from shardwright._sharded.rows import read_rows, write_rows
 from shardwright._sharded.sharders import Sharder
 
 _BYTES_PER_STEP_AND_RANK = 4 << 20
@@ -47,6 +50,7 @@ class DistributedModelParallel(nn.Module):
         init_data_parallel: If False, DDP waits for a call of `init_data_parallel()`.
         ssd_dir: A folder for this rank's `ssd` tiles. Ranks and jobs may share one.
         on_bad_id: For an id outside its table: raise, skip it, or read row 0.
+        defer_update: Tables update in `fused_optimizer.step()`, so clipping and loss scaling work.
         ddp_kwargs: More arguments for `DistributedDataParallel`.
         timeout: How long to wait for another rank. By default, the process group's time-out.
         wire_dtype: With `torch.bfloat16`, pooled rows and their gradients are sent rounded.
@@ -65,6 +69,7 @@ class DistributedModelParallel(nn.Module):
         *,
         ssd_dir: str | os.PathLike[str] | None = None,
         on_bad_id: Literal["raise", "skip", "zero"] = "raise",
+        defer_update: bool = False,
         ddp_kwargs: Mapping[str, Any] | None = None,
         timeout: float | timedelta | None = None,
         wire_dtype: torch.dtype = torch.float32,
@@ -76,6 +81,9 @@ class DistributedModelParallel(nn.Module):
         self._world = World(env, timeout)
         self._options = Options(plan, self._sharders, device, on_bad_id, wire_dtype, ssd_dir)
         root, self._engine, self._sharded_modules = shard(module, self._world, self._options)
+        if defer_update:
+            self._engine.defer_updates(root.parameters())
+        self._join: Join | None = None
         self._ddp_kwargs = dict(ddp_kwargs or {})
         self._ddp: DistributedDataParallel | None
         self._ddp_may_block = False
@@ -103,7 +111,7 @@ class DistributedModelParallel(nn.Module):
 
     @property
     def fused_optimizer(self) -> torch.optim.Optimizer:
-        """The tables' optimizer, with a param group for each. It steps by itself, in backward."""
+        """The tables' optimizer, with a param group for each table."""
         return self._engine.optimizer
 
     def init_data_parallel(self) -> None:
@@ -133,15 +141,20 @@ class DistributedModelParallel(nn.Module):
         if self._ddp is not None and (error := recorder.abandoned) is not None:
             raise type(error)(f"an earlier backward pass failed, and DDP cannot go on: {error}")
         syncs = recorder.begin_forward()
-        if self._ddp_may_block and self._engine.steps > self._steps_before_ddp:
+        if (
+            self._ddp_may_block
+            and self._join is None
+            and self._engine.steps > self._steps_before_ddp
+        ):
             # After its first step, DDP starts one forward with a collective of its own. A rank in
             # another call would never join it, so find that out first.
-            gradients = "on" if torch.is_grad_enabled() else "off"
-            self._engine.core.agree(f"a forward of the model (gradients {gradients})", 0)
+            self._engine.core.agree(forward_of_the_model(torch.is_grad_enabled()), 0)
             self._ddp_may_block = not torch.is_grad_enabled()
         starts_a_step = self.training and torch.is_grad_enabled() and not in_backward()
         if self._gradual_move is not None and starts_a_step:
             self._gradual_move._step()
+        if self._join is not None:
+            self._join.before_forward()
         return syncs
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -160,6 +173,52 @@ class DistributedModelParallel(nn.Module):
                 yield
         finally:
             recorder.syncs = before
+
+    @contextmanager
+    def join(self, *stateful: object) -> Iterator[None]:
+        """Collective. A rank that reaches the end of the block serves its tiles until all have.
+
+        Then it takes the dense parameters of one that finished last, and the state of `stateful`:
+        the dense optimizer, and any scheduler or `GradScaler`.
+        """
+        if self._join is not None:
+            raise ConfigError("join() is already open.")
+        self._join = Join(self._root, self._engine, self._world, self._ddp, stateful)
+        try:
+            with self._join.running(
+                lambda dense: IdleRank(self._engine, dense, self._gradual_move, self._begin_move)
+            ):
+                yield
+        finally:
+            self._join = None
+
+    def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
+        """Clips tables and dense part by the 2-norm of all their gradients, and returns it."""
+        if self._engine.optimizer.deferred is None:
+            raise ConfigError(
+                "clip_grad_norm_ needs DistributedModelParallel(..., defer_update=True). Without "
+                "it, backward() has already updated the tables."
+            )
+        tables = [table.handle for table in self._engine.declarations.tables]
+        return nn.utils.clip_grad_norm_([*self.parameters(), *tables], max_norm)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._engine.optimizer.deferred is not None:
+            self._engine.optimizer.zero_grad()
+
+    def read_rows(self, table: str, ids: torch.Tensor | Sequence[int]) -> torch.Tensor:
+        """Collective. An fp32 copy of the row of each id. Each rank gives its own ids, or none."""
+        return read_rows(self._engine, table, ids)
+
+    def write_rows(
+        self, table: str, ids: torch.Tensor | Sequence[int], values: torch.Tensor
+    ) -> None:
+        """Collective. Sets the row of each id. Each rank gives its own ids, or none.
+
+        Of several rows for one id, the last of the highest rank is kept. Optimizer state stays.
+        """
+        write_rows(self._engine, table, ids, values)
 
     def reshard(
         self,
@@ -190,8 +249,7 @@ class DistributedModelParallel(nn.Module):
         """
         default = _BYTES_PER_STEP_AND_RANK * self._world.size
         pace = Pace("bytes_per_step", default if bytes_per_step is None else bytes_per_step)
-        self._gradual_move = self._begin_move(plan, None, pace)
-        return self._gradual_move
+        return self._begin_move(plan, None, pace)
 
     def drain(self, rank: int, *, max_extra_bytes: int | None = None) -> ReshardReport:
         """Collective. Moves every tile off a rank, replicas included. It still trains its batches.
@@ -208,7 +266,11 @@ class DistributedModelParallel(nn.Module):
         if plan is None:
             plan, module_path = replan_within(self._engine, module_path), None
         tell = partial(tell_sharders, self._engine, self._sharded_modules, self._sharders)
-        return ReshardHandle(self._engine, plan, module_path, pace, tell)
+        with self._engine.cue("begin_move", plan, module_path, pace):
+            handle = ReshardHandle(self._engine, plan, module_path, pace, tell)
+        if pace.argument == "bytes_per_step":
+            self._gradual_move = handle
+        return handle
 
     def local_tiles(self, table: str) -> list[LocalTile]:
         """This rank's tiles of a table: `rows`, `columns`, `device`, and `weight`, a view."""

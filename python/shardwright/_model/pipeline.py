@@ -85,10 +85,14 @@ class TrainPipelineSparseDist:
             loss.sum().backward()
             if self._optimizer is not None:
                 self._optimizer.step()
+            if self._model._engine.optimizer.deferred is not None:
+                self._model.fused_optimizer.step()  # Does nothing if the optimizer included it.
         return output
 
     def _stop(self, current: _Upcoming) -> NoReturn:
         """A rank that still has a batch gets a `BatchError` that says why, rather than wait."""
+        if self._model._join is not None:  # Leaving its block tells the others.
+            raise current.error or StopIteration
         if current.error is None:
             self._model._engine.core.agree("the end of its batches", 0)
             raise StopIteration

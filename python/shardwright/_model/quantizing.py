@@ -75,7 +75,7 @@ def _quantize_sharded(model: DistributedModelParallel, dtype: object) -> Distrib
     replaced[id(source)] = engine
     shared = (model._world, model._world.group, model._options, model._ddp_kwargs, *model._sharders)
     replaced |= {id(each): each for each in shared}
-    replaced |= {id(each): None for each in (model._ddp, model._gradual_move)}
+    replaced |= {id(each): None for each in (model._ddp, model._gradual_move, model._join)}
     copied = attempt(lambda: _copy_for_inference(model, replaced))
     problem = f"the model could not be copied: {copied}" if isinstance(copied, str) else 0
     engine.core.agree("copying the dense part", problem, ShardwrightError)

@@ -22,14 +22,17 @@ class Replan(NamedTuple):
 
 def replan(engine: Engine, prepare: Callable[[], Replan]) -> ShardingPlan:
     """Collective. Whatever `prepare` raises on one rank is raised on all."""
+    prepared = attempt(prepare)
 
     def request() -> bytes:
         if in_backward():
             raise ConfigError("a reshard cannot start within a backward pass.")
+        if isinstance(prepared, str):
+            raise ConfigError(prepared)
         free = torch.cuda.mem_get_info(engine.device)[0] if engine.device.type == "cuda" else 0
-        return json.dumps({**prepare()._asdict(), "free_gpu_bytes": free}).encode()
+        return json.dumps({**prepared._asdict(), "free_gpu_bytes": free}).encode()
 
-    with lost_contact_fails_the_move():
+    with lost_contact_fails_the_move(), engine.cue("replan", prepared):
         report = engine.core.replan(attempt(request))
     return decode_report(report)._placed(engine.declarations.places)
 

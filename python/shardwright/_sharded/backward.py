@@ -22,7 +22,7 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _at_end_of_backward(callback: Callable[[], None]) -> None:
+def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -58,15 +58,17 @@ class Recorder:
 
     def watch(self, outputs: Iterable[torch.Tensor], syncs: bool) -> None:
         """Starts the pass at the model's outputs, before any nested one of checkpointing's."""
-
-        def arm(_: object) -> None:
-            # False where only chosen inputs get gradients, as in torch.autograd.grad.
-            if torch.autograd._is_checkpoint_valid():
-                self._arm(syncs)
-
         for output in outputs:
             if output.grad_fn is not None:
-                output.grad_fn.register_prehook(arm)
+                output.grad_fn.register_prehook(lambda _: self.start_pass(syncs))
+
+    def start_pass(self, syncs: bool) -> None:
+        # False where only chosen inputs get gradients, as in torch.autograd.grad.
+        if torch.autograd._is_checkpoint_valid():
+            self._arm(syncs)
+
+    def drop_held(self) -> None:
+        self._held = []
 
     def record(self, recorded: Recorded, syncs: bool) -> None:
         self._arm(syncs).recorded.append(recorded)
@@ -76,7 +78,7 @@ class Recorder:
         if running is None:
             running = _Pass(self, syncs)
             self._pass = weakref.ref(running)
-            _at_end_of_backward(running)
+            at_end_of_backward(running)
         running.syncs |= syncs
         return running
 
@@ -89,18 +91,25 @@ class Recorder:
                 for call, gradients in finished.recorded
             ]
             return
+        try:
+            self.step(finished.recorded)
+        except (BatchError, _core.ContactLost):
+            raise
+        except ShardwrightError as error:
+            _raise_after_ddp(error)
+
+    def step(self, recorded: list[Recorded]) -> None:
+        """Collective. Hands over these gradients, and those held under `no_sync()`."""
         held, self._held = self._held, []
         update = self._update()
         if update is None:
             raise ShardwrightError("backward() was called after its sharded model was deleted.")
         try:
-            update(held + finished.recorded)
+            update(held + recorded)
         except (BatchError, _core.ContactLost) as error:
             # Some rank is not in this pass, so DDP would wait for it in vain.
             self._held, self.abandoned = held, type(error)(*error.args)
             raise
-        except ShardwrightError as error:
-            _raise_after_ddp(error)
 
 
 def _raise_after_ddp(error: Exception) -> None:
@@ -109,7 +118,7 @@ def _raise_after_ddp(error: Exception) -> None:
     def raise_it() -> None:
         raise error
 
-    _at_end_of_backward(raise_it)
+    at_end_of_backward(raise_it)
 
 
 def _call_of(context: Any) -> _core.Call:

@@ -1,11 +1,12 @@
 """One engine holds all of a model's tables on this rank. Sharded modules are adapters onto it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from shardwright import _core
 from shardwright._errors import attempt
@@ -15,7 +16,9 @@ from shardwright._sharded.arrays import TableArray
 from shardwright._sharded.backward import Recorded, Recorder, RecordGradients, WeightGradients
 from shardwright._sharded.batches import batch_arrays, learned_weights
 from shardwright._sharded.buffers import to_array, to_tensor
+from shardwright._sharded.cues import Cue
 from shardwright._sharded.declarations import Declarations
+from shardwright._sharded.deferred import DeferredUpdate
 from shardwright._sharded.fused_optimizer import FusedOptimizer
 from shardwright._sharded.profiling import PhaseMarker
 from shardwright._sharded.torch_store import TorchStore
@@ -34,7 +37,7 @@ class Engine:
         device: torch.device,
     ) -> None:
         self.declarations, self.rank, self.device = declarations, rank, device
-        self._core = core
+        self._core, self.control, self.cue = core, _core.Control(core), Cue()
         description = json.loads(core.describe())
         self.given_weights: list[bool] = description["given_weights"]
         self.vector_path: str = description["vector_path"]
@@ -64,6 +67,12 @@ class Engine:
             self._core.set_observer(PhaseMarker() if self._profiling else None)
         return self._core
 
+    def defer_updates(self, dense: Iterable[nn.Parameter]) -> None:
+        handles = [table.handle for table in self.declarations.tables]
+        self.optimizer.deferred = DeferredUpdate(
+            self.control, self.cue, self.recorder, handles, dense
+        )
+
     def plan(self) -> ShardingPlan:
         return ShardingPlan.from_json(self._core.plan())._placed(self.declarations.places)
 
@@ -74,7 +83,8 @@ class Engine:
         syncs = self.recorder.begin_forward()
         mode, arrays, weights = self._arguments(collection, batch, training, syncs)
         prefetched = None if self.intercept is None else self.intercept(collection, training, batch)
-        call, buffers = self.core.forward(mode, arrays, prefetched)
+        with self.cue("look_up", mode):
+            call, buffers = self.core.forward(mode, arrays, prefetched)
         outputs = [to_tensor(memory, "float32", shape) for memory, shape in buffers]
         tables = (self.declarations.tables[i] for i in self.declarations.tables_of[collection])
         if self.declarations.for_inference:
@@ -91,7 +101,8 @@ class Engine:
     def prefetch(self, collection: int, batch: object, training: bool) -> _core.Request | None:
         """Collective. Sends a later look-up's ids on their way."""
         mode, arrays, _ = self._arguments(collection, batch, training, self.recorder.syncs)
-        return self.core.prefetch(mode, arrays)
+        with self.cue("prefetch", mode):
+            return self.core.prefetch(mode, arrays)
 
     def _arguments(
         self, collection: int, batch: object, training: bool, syncs: bool
@@ -108,7 +119,11 @@ class Engine:
                 for call, gradients in recorded
             ]
         )
-        self.core.backward(arrays, self.optimizer.param_groups)
+        with self.cue("backward"):
+            if self.optimizer.deferred is None:
+                self.core.backward(arrays, self.optimizer.param_groups)
+            else:
+                self.optimizer.deferred.hold(arrays, self.optimizer.param_groups)
         self.steps += 1
 
 

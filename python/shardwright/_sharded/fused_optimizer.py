@@ -1,4 +1,4 @@
-"""The tables' optimizer as a `torch.optim.Optimizer`. The engine takes its steps, in backward."""
+"""The tables' optimizer as a `torch.optim.Optimizer`. The engine takes its steps."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,13 +10,26 @@ from shardwright import _core
 from shardwright._errors import ConfigError, ShardwrightError
 from shardwright._sharded.arrays import TableArray
 from shardwright._sharded.declarations import TableDeclaration
+from shardwright._sharded.deferred import DeferredUpdate
 
 TableStates = dict[str, dict[str, torch.Tensor]]
 """By the key of a table's weight, then by `torch.optim`'s name."""
 
 
+def refuse_scaler(optimizer: Optimizer) -> None:
+    """For `step`. `GradScaler` first sets these on an optimizer that claims to support it."""
+    if vars(optimizer).pop("found_inf", None) is not None:
+        del vars(optimizer)["grad_scale"]
+        raise ShardwrightError(
+            "GradScaler needs DistributedModelParallel(..., defer_update=True). Without it, "
+            "backward() has already updated the tables with the scaled gradients."
+        )
+
+
 class FusedOptimizer(Optimizer):
     """One param group for each table, the same on every rank. Each update reads it anew."""
+
+    deferred: DeferredUpdate | None = None
 
     def __init__(
         self,
@@ -28,7 +41,7 @@ class FusedOptimizer(Optimizer):
         shared = {key: value for key, value in options[0].items() if all(key in o for o in options)}
         # PyTorch refuses an optimizer with no parameters, which a model with no tables has.
         super().__init__([{"params": []}], shared)
-        # A group's one parameter is empty. It stands for the table, and says if it is frozen.
+        # A group's one parameter stands for the table, and says if it is frozen.
         self.param_groups = [
             {"params": [table.handle], "name": table.key, **table.options} for table in tables
         ]
@@ -38,13 +51,28 @@ class FusedOptimizer(Optimizer):
         # Or a scheduler warns that step() was not called, which no user needs to do.
         self._opt_called = True
 
+    def updates_in_backward(self) -> bool:
+        tables = (group["params"][0] for group in self.param_groups)
+        return self.deferred is None and any(table.requires_grad for table in tables)
+
+    _step_supports_amp_scaling = property(updates_in_backward)  # So that `step` can refuse.
+
     def step(self, closure: Callable[[], float] | None = None) -> Any:
-        """Does nothing but call `closure`: tables are updated at the end of each backward pass."""
+        """With `defer_update=True`, collective: updates the tables and uses their gradients up.
+
+        Otherwise it only calls `closure`, since each backward pass ends with an update.
+        """
+        refuse_scaler(self)
         with torch.enable_grad():
-            return None if closure is None else closure()
+            loss = None if closure is None else closure()
+        if self.deferred is not None:
+            self.deferred.step(self.param_groups)
+        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Does nothing: tables keep no gradients."""
+        """Drops the tables' gradients, which they keep only with `defer_update=True`."""
+        if self.deferred is not None:
+            self.deferred.zero_grad()
         # PyTorch's state dict helpers first take a step on gradients of their own making. They
         # would go on to a bare KeyError, since tables are not among the model's parameters.
         if planted := [p for g in self.param_groups for p in g["params"] if p.grad is not None]:
@@ -55,6 +83,18 @@ class FusedOptimizer(Optimizer):
                 "torch.distributed.checkpoint, which cannot take it. Give those the dense "
                 "optimizer only, and use fused_optimizer.state_dict() and load_state_dict()."
             )
+
+    def settings(self) -> tuple[Any, ...]:
+        """All that a rank's training loop may have changed here, for an idle rank to `adopt`."""
+        groups = [{**g, "params": g["params"][0].requires_grad} for g in self.param_groups]
+        return groups, self.deferred and (self.deferred.norms, self.deferred.stand_ins())
+
+    def adopt(self, settings: tuple[Any, ...]) -> None:
+        for group, given in zip(self.param_groups, settings[0], strict=True):
+            group["params"][0].requires_grad = given["params"]
+            group.update(given, params=group["params"])
+        if self.deferred is not None and settings[1] is not None:
+            self.deferred.adopt(*settings[1])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_sealed"):

@@ -141,9 +141,13 @@ impl Engine {
         Ok(told.iter().all(|other| other.token == request.serial).then_some(request))
     }
 
-    fn respond(&mut self, request: Request) -> Result<(Call, Vec<Buffer<f32>>)> {
-        let (Request { outgoing, flight, .. }, rank) = (request, self.peers.rank);
-        let requests = self.peers.wait(flight)?;
+    /// Serves the other ranks' ids, and gathers the rows for this rank's.
+    pub(super) fn fetch(
+        &mut self,
+        outgoing: Outgoing,
+        flight: InFlight,
+    ) -> Result<(Call, Vec<Buffer<f32>>)> {
+        let (rank, requests) = (self.peers.rank, self.peers.wait(flight)?);
 
         self.meter.enter(Phase::LookUp);
         let (replies, served) = serve(&self.stores, &self.plan, rank, &requests);
@@ -167,7 +171,11 @@ impl Engine {
 
         self.meter.enter(Phase::Assemble);
         assemble(self.path, &outgoing, layouts, &replies, windows);
-        let mut call = outgoing.call;
+        Ok((outgoing.call, outputs))
+    }
+
+    fn respond(&mut self, request: Request) -> Result<(Call, Vec<Buffer<f32>>)> {
+        let (mut call, mut outputs) = self.fetch(request.outgoing, request.flight)?;
         call.rows_of_ids = outputs.split_off(call.output_count());
         self.meter.enter(Phase::CountIds);
         self.count_ids(&call);

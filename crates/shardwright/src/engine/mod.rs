@@ -9,12 +9,14 @@ mod convert;
 mod fill;
 mod forward;
 mod headroom;
+mod held;
 mod lookups;
 mod moving;
 mod norms;
 mod outgoing;
 mod planning;
 mod restore;
+mod rows;
 mod save;
 mod setup;
 mod shares;
@@ -28,6 +30,7 @@ use std::sync::Arc;
 
 pub use backward::Recorded;
 pub use forward::{Mode, Request};
+pub use held::Factor;
 pub use moving::{Pace, Progress};
 pub use planning::Replan;
 pub use restore::{LoadRequest, Matching};
@@ -39,7 +42,7 @@ pub use stats::{Observer, Phase, Stats};
 use crate::error::{Error, Result};
 use crate::kernel::VectorPath;
 use crate::layout::{Device, Layout, PlanFile, World};
-use crate::peers::{Announcement, Operation, Peers};
+use crate::peers::{Announcement, Operation, Peers, Prompter};
 use crate::route::{Collection, OnBadId, Route, Routes};
 use crate::store::Stores;
 use crate::table::Table;
@@ -91,6 +94,7 @@ pub struct Engine {
     collections: Vec<Collection>,
     /// How many updates each table has taken.
     steps: Vec<u64>,
+    held: held::Held,
     plan: Plan,
     stores: Stores,
     peers: Peers,
@@ -138,6 +142,16 @@ impl Engine {
         let tell = |&token: &u64, _| Announcement { token, ..Announcement::default() };
         let (_, told) = self.peers.announce(&self.operation(name, Error::Call), outcome, tell)?;
         Ok(told.iter().map(|announcement| announcement.token).collect())
+    }
+
+    /// While there is one, ranks may be idle, and it tells them which call to make.
+    pub fn set_prompter(&mut self, prompter: Option<Prompter>) {
+        self.peers.prompter = prompter;
+    }
+
+    /// Waits, idle, for the cue to the other ranks' next call. `None` once all are idle.
+    pub fn await_cue(&mut self) -> Result<Option<Vec<u8>>> {
+        self.peers.await_cue()
     }
 
     fn operation(&self, name: impl Into<String>, error: fn(String) -> Error) -> Operation<'static> {

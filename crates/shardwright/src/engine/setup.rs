@@ -114,6 +114,7 @@ impl Engine {
         peers.rounds_rows = setup.bfloat16_wire;
         let mut engine = Self {
             steps: vec![0; tables.len()],
+            held: Default::default(),
             plan: Plan::new(layouts, size),
             meter: Meter::new(tables.len(), size),
             collections: setup.collections,

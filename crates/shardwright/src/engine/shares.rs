@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Plan;
 use crate::kernel::{Bags, Gradient, Part, Pool, Totals, VectorPath};
-use crate::layout::Tile;
+use crate::layout::{Device, Tile};
 use crate::memory::{Buffer, Matrix, MatrixMut};
 use crate::peers::Message;
 use crate::route::{Blocks, Call, Pooling, Segment, decode, encode};
@@ -22,10 +22,10 @@ pub(super) struct Share<'a> {
 
 /// A route's shares, summed into one row for each distinct id.
 pub(super) struct Summed {
-    table: usize,
-    route: usize,
-    ids: Buffer<u32>,
-    rows: Buffer<f32>,
+    pub table: usize,
+    pub route: usize,
+    pub ids: Buffer<u32>,
+    pub rows: Buffer<f32>,
 }
 
 /// A tile on this rank that takes an update.
@@ -34,6 +34,13 @@ pub(super) struct Target<'a> {
     pub table: usize,
     pub route: usize,
     pub tile: &'a Tile,
+}
+
+impl Target<'_> {
+    /// Tells one from another, and sorts them by device.
+    pub fn key(&self) -> (Device, usize, usize, usize) {
+        (self.tile.device, self.table, self.route, self.tile.columns.start)
+    }
 }
 
 /// Adds a call's shares to the list, and sets the bit of each table that they step.
@@ -85,33 +92,40 @@ pub(super) fn sum_before_sending(
     let size = |part: &Part<'_>| part.bags.ids.len() * part.gradients.columns() * size_of::<f32>();
     let bytes = by_route.values().flatten().map(size).sum();
     let mut slots: Vec<_> = by_route.into_iter().map(|entry| (entry, None)).collect();
-    threads::for_each(&mut slots, bytes, |(((table, route), parts), slot)| {
+    threads::for_each(&mut slots, bytes, |((route, parts), slot)| {
         let gradient = Gradient::new(parts, parts[0].gradients.columns());
-        let (count, columns) = (gradient.ids().len(), gradient.columns());
-        let mut rows = Buffer::new(count * columns);
-        let output = MatrixMut::new(&mut rows, count, columns);
-        path.run(Totals { gradient: &gradient, range: 0..count, output });
-        *slot = Some(Summed { table: *table, route: *route, ids: gradient.into_ids(), rows });
+        *slot = Some(Summed::new(path, *route, gradient));
     });
     slots.into_iter().filter_map(|(_, summed)| summed).collect()
 }
 
 impl Summed {
-    pub fn share(&self) -> Share<'_> {
+    pub fn new(path: VectorPath, (table, route): (usize, usize), gradient: Gradient<'_>) -> Self {
+        let (count, columns) = (gradient.ids().len(), gradient.columns());
+        let mut rows = Buffer::new(count * columns);
+        let output = MatrixMut::new(&mut rows, count, columns);
+        path.run(Totals { gradient: &gradient, range: 0..count, output });
+        Self { table, route, ids: gradient.into_ids(), rows }
+    }
+
+    pub fn part(&self) -> Part<'_> {
         let gradients = Matrix::new(&self.rows, self.ids.len(), self.rows.len() / self.ids.len());
-        let part = Part { bags: Bags::single(&self.ids), gradients, rows: None, scales: None };
-        Share { table: self.table, route: self.route, pooled: false, part }
+        Part { bags: Bags::single(&self.ids), gradients, rows: None, scales: None }
+    }
+
+    pub fn share(&self) -> Share<'_> {
+        Share { table: self.table, route: self.route, pooled: false, part: self.part() }
     }
 }
 
-/// A message for each rank: the bits of the tables that step, segments, and their blocks. This
+/// A message for each rank: the header, segments, and their blocks. This
 /// rank's own shares are read where they are.
 pub(super) fn pack(
     path: VectorPath,
     plan: &Plan,
     (rank, world_size): (usize, usize),
     shares: &[Share<'_>],
-    stepping: &[u32],
+    header: &[u32],
 ) -> Vec<Message> {
     let mut by_peer = vec![Vec::new(); world_size];
     for share in shares {
@@ -129,11 +143,11 @@ pub(super) fn pack(
                 bags: part.bags,
             })
             .collect();
-        let start = stepping.len() + Segment::encoded_words(&segments);
+        let start = header.len() + Segment::encoded_words(&segments);
         let blocks = Blocks::new(&segments, &plan.routes, peer, start);
         let mut message = Message::new(blocks.size);
-        message[..stepping.len()].copy_from_slice(stepping);
-        encode(&segments, &mut message[stepping.len()..]);
+        message[..header.len()].copy_from_slice(header);
+        encode(&segments, &mut message[header.len()..]);
         outbox.push(message);
         layouts.push(blocks);
     }

@@ -1,8 +1,10 @@
 //! Talking to the other ranks, over a transport that the caller supplies.
 
+mod cue;
 mod message;
 mod vote;
 
+pub use cue::Prompter;
 pub use message::{Message, Size};
 pub use vote::{Announcement, Operation};
 
@@ -34,6 +36,8 @@ pub struct Peers {
     pub rounds_rows: bool,
     pub bytes_sent: u64,
     pub bytes_received: u64,
+    /// Set while other ranks may be idle.
+    pub prompter: Option<Prompter>,
     wire: Box<dyn Wire>,
     /// The last operation announced, for when the transport fails.
     under_way: String,
@@ -56,6 +60,7 @@ impl Peers {
             rounds_rows: false,
             bytes_sent,
             bytes_received,
+            prompter: None,
             wire,
             under_way,
             lost: None,

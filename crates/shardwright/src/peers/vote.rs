@@ -37,6 +37,9 @@ pub struct Announcement {
     pub token: u64,
 }
 
+/// The operation's digest, whether the rank failed, and its [`Announcement`].
+pub(super) type Header = [u64; 5];
+
 /// A rank's account of itself, sent only once something is known to be wrong.
 #[derive(Serialize, Deserialize)]
 struct Testimony {
@@ -65,11 +68,15 @@ impl Peers {
         let digest =
             xxh3_64(operation.name.as_bytes()) ^ xxh3_64(bytemuck::cast_slice(&operation.facts));
         let failed = u64::from(outcome.is_err());
-        let headers = self.exchange_numbers(|peer| {
+        let header = |peer| -> Header {
             let Announcement { size, token } =
                 outcome.as_ref().map(|value| to_peer(value, peer)).unwrap_or_default();
             [digest, failed, size.words as u64, size.exact_words as u64, token]
-        })?;
+        };
+        let mut headers = self.exchange_numbers(header)?;
+        while self.cue_idle_ranks(&headers)? {
+            headers = self.exchange_numbers(header)?;
+        }
 
         if headers.iter().any(|header| header[..2] != [digest, 0]) {
             let (name, facts) = (operation.name.clone(), operation.facts.clone());
@@ -95,7 +102,7 @@ impl Peers {
             .collect()
     }
 
-    fn exchange_numbers<const N: usize>(
+    pub(super) fn exchange_numbers<const N: usize>(
         &mut self,
         to_peer: impl Fn(usize) -> [u64; N],
     ) -> Result<Vec<[u64; N]>> {

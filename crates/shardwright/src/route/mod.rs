@@ -14,7 +14,7 @@ mod segment;
 pub use ask::{Ask, DistinctIds};
 pub use batch::{Batch, Integers, RawBatch};
 pub use call::{Call, Destination};
-pub use collection::{Collection, Pooling};
+pub use collection::{Collection, Feature, Pooling};
 pub use feature_ids::OnBadId;
 pub use routes::{Route, Routes};
 pub use segment::{Blocks, Segment, decode, encode};

@@ -1,0 +1,1 @@
+"""`model.join()`: ranks with unequal numbers of batches."""
