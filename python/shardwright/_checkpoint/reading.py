@@ -27,8 +27,3 @@ def read_object(checkpoint: _core.Checkpoint, name: str) -> Any:
 
 def read_extra(path: str | PathLike[str]) -> Any:
     return read_object(_core.Checkpoint(path), "extra")
-
-
-def read_dense(path: str | PathLike[str]) -> dict[str, Any]:
-    """The state dict without its tables."""
-    return read_object(_core.Checkpoint(path), "dense") or {}
