@@ -264,6 +264,12 @@ def test_it_runs_under_torch_compile(part):
     assert len(graphs) == compiled
 
 
+def test_a_layer_keeps_its_name_within_a_compiled_module():
+    compiled = torch.compile(Ranker(), backend="eager")
+    model = shard(compiled, {"tags": sw.row_wise()}, sharders=layer_sharders())
+    assert list(model.plan) == ["towers.item", "tags", "attention"]
+
+
 def test_torchrec_is_not_imported(tmp_path):
     (tmp_path / "torchrec.py").write_text("raise SystemExit('imported')")
     script = (

@@ -23,7 +23,8 @@ _INITIAL_BOUND = math.sqrt(3)
 
 
 def stand_in(layer: Layer, path: str) -> StandIn:
-    name = path or "weight"
+    # torch.compile puts its wrapper's name into the path.
+    name = ".".join(word for word in path.split(".") if word != "_orig_mod") or "weight"
     if (option := _unsupported_option(layer)) is not None:
         raise PlanError(
             f'{type(layer).__name__} "{name}" has {option}, which a sharded table cannot honour. '
