@@ -22,9 +22,11 @@ if find_spec("torchrec"):
     from torchrec.distributed import sharding_plan
     from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
     from torchrec.models.dlrm import DLRM, DLRMTrain
+    from torchrec.modules import mc_modules
     from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
     from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
     from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
+    from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 pytestmark = [
     pytest.mark.skipif(not find_spec("torchrec"), reason="needs TorchRec: run `make test-peer`"),
@@ -218,7 +220,27 @@ def test_its_placeholder_optimizers_take_fbgemms_names():
     assert (group["optimizer"], group["lr"], group["betas"]) == ("adam", 0.2, (0.5, 0.999))
 
 
+def managed_collisions():
+    collection, policy = bags(), mc_modules.LFU_EvictionPolicy()
+    configs = collection.embedding_bag_configs()
+    managers = {
+        config.name: mc_modules.MCHManagedCollisionModule(ROWS, torch.device("cpu"), policy, 1)
+        for config in configs
+    }
+    return ManagedCollisionEmbeddingBagCollection(
+        collection, mc_modules.ManagedCollisionCollection(managers, configs)
+    )
+
+
+def with_lamb():
+    collection = bags(META)
+    _apply_optimizer_in_backward(torchrec.optim.LAMB, collection.parameters(), {"lr": 0.1})
+    return collection
+
+
 UNSUPPORTED = {
+    "ManagedCollisionEmbeddingBagCollection": managed_collisions,
+    "LAMB": with_lamb,
     "init_fn": lambda: bags(META, init_fn=nn.init.normal_),
     "BF16": lambda: bags(data_type=torchrec.DataType.BF16),
     "num_embeddings_post_pruning": lambda: bags(num_embeddings_post_pruning=5),
@@ -234,7 +256,9 @@ def test_what_cannot_be_honoured_is_refused(cause):
         shard(Pooled(UNSUPPORTED[cause]()))
 
 
-def test_its_own_sharder_is_refused():
+def test_its_own_sharder_and_its_other_optimizers_are_refused():
+    with pytest.raises(ValueError, match="LARS_SGD"):
+        sw.EmbeddingBagCollectionSharder({"optimizer": EmbOptimType.LARS_SGD})
     with pytest.raises(sw.PlanError, match="Import sharders from shardwright"):
         shard(bags(), sharders=[EmbeddingBagCollectionSharder()])
 
