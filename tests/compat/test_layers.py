@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import shardwright as sw
-from compat.lockstep import Lockstep, layer_sharders
+from compat.lockstep import Lockstep, adagrad, layer_sharders, loss_of
 from support.models import shard
 from support.twins import assert_close, assert_equal, raises_on_all_ranks, refused, snapshot
-from support.world import is_last_rank
+from support.world import is_last_rank, rank
 
 ROWS, WIDTH = 9, 4
 ids = torch.tensor
@@ -226,6 +226,27 @@ def test_computing_on_a_sharded_weight_says_what_to_do():
     model = shard(nn.Embedding(ROWS, WIDTH), sharders=layer_sharders())
     with pytest.raises(sw.ShardwrightError, match="needs a whole table"):
         nn.functional.linear(torch.ones(WIDTH), model.module.weight)
+
+
+@pytest.mark.ranks(2)
+def test_layers_are_clipped_with_the_dense_part_while_a_rank_has_run_out():
+    plain, generator = Ranker(), torch.Generator().manual_seed(1)
+    model = shard(deepcopy(plain), sharders=layer_sharders(), defer_update=True)
+    optimizer = sw.CombinedOptimizer([model.fused_optimizer, adagrad(model.parameters())])
+    whole = adagrad(plain.parameters())
+    steps = [[(draw(generator, 5), draw(generator, 5, 3)) for _ in range(n)] for n in (2, 1, 1)]
+    with model.join(optimizer):
+        for call in (calls[rank()] for calls in steps if rank() < len(calls)):
+            optimizer.zero_grad()
+            loss_of(model(*call)).backward()
+            model.clip_grad_norm_(0.1)
+            optimizer.step()
+    for calls in steps:
+        whole.zero_grad()
+        (sum(loss_of(plain(*call)) for call in calls) / 2).backward()
+        assert nn.utils.clip_grad_norm_(plain.parameters(), 0.1) > 0.1
+        whole.step()
+    assert_close(model.full_state_dict(), plain.state_dict())
 
 
 @pytest.mark.ranks(2)
