@@ -81,7 +81,8 @@ def test_state_dicts_carry_codes_and_scales(layout, dtype, tmp_path):
 def test_codes_and_weights_are_never_cast_into_each_other(tmp_path):
     model, plain = original("row_wise"), unsharded(TABLES)
     quantized, plain_quantized = quantize(model, "int8"), sw.quantize(plain, "int8")
-    for target, source in (quantized, plain), (plain_quantized, plain), (model, plain_quantized):
+    to_codes = (quantized, plain), (plain_quantized, plain)
+    for target, source in *to_codes, (model, plain_quantized), (plain, plain_quantized):
         with raises_on_all_ranks(sw.ShardwrightError, "only one of them is quantized"):
             target.load_state_dict(source.state_dict(), strict=False)
     sw.save(quantized, tmp_path)

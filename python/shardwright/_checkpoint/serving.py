@@ -51,10 +51,8 @@ class Table:
         """
         if not isinstance(pooling, PoolingType | None):
             raise BatchError(f"pooling={pooling!r} must be PoolingType.SUM or PoolingType.MEAN.")
-        values, sizes = (
-            self._vector("ids", ids, np.int64),
-            self._vector("lengths", lengths, np.int64),
-        )
+        values = self._vector("ids", ids, np.int64)
+        sizes = self._vector("lengths", lengths, np.int64)
         # A negative length is huge without its sign.
         if len(sizes) and sizes.view(np.uint64).max() > len(values):
             odd = sizes[(sizes < 0) | (sizes > len(values))][0]

@@ -70,6 +70,9 @@ class _ShardedLayer(ShardedCollection):
     def _table(self, config: object) -> nn.Module:
         return self._held
 
+    def _weight_key(self, config: object) -> str:
+        return "weight"
+
     def _drop_tables(self) -> None:
         self._dtype = self._parameters.pop("weight").dtype  # type: ignore[union-attr]
 

@@ -8,6 +8,8 @@ from functools import partial
 from numbers import Integral
 from typing import NamedTuple
 
+import torch
+
 from shardwright import _core
 from shardwright._errors import ConfigError, ReshardError, ShardwrightError, attempt
 from shardwright._model.progress_bar import LateProgressBar
@@ -79,9 +81,11 @@ class ReshardHandle:
             self._over = True
         return self.report
 
-    def _step(self) -> None:
-        """Collective. Moves one slice, unless this training step has had its own."""
-        if not self._over and self._last_step != self._engine.steps:
+    def _before_forward(self, training: bool) -> None:
+        """Collective. Moves one slice, if a step starts. Without training, every forward is one."""
+        trains = training and torch.is_grad_enabled() and not in_backward()
+        starts_a_step = trains and self._last_step != self._engine.steps
+        if not self._over and (starts_a_step or self._engine.declarations.for_inference):
             self._advance(self._slices_done + 1, lambda _: None)
 
     def _advance(self, until: int, show: Callable[[float], None]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -40,8 +41,9 @@ class Options:
                     "Import sharders from shardwright."
                 )
 
+    @cached_property
     def ssd_path(self) -> str | None:
-        """Absolute, since files are made there later too."""
+        """Absolute, since files are made there later too, by a quantized copy as well."""
         return None if self.ssd_dir is None else os.path.abspath(os.fsdecode(self.ssd_dir))
 
     def torch_device(self) -> torch.device:

@@ -26,7 +26,6 @@ from shardwright._model.reports import ReshardReport, Stats
 from shardwright._model.sharding import shard, tell_sharders
 from shardwright._model.world import World
 from shardwright._sharded.arrays import LocalTile, TableArray
-from shardwright._sharded.backward import in_backward
 from shardwright._sharded.collections import set_tables_trainable
 from shardwright._sharded.fused_optimizer import TableStates
 from shardwright._sharded.rows import read_rows, write_rows
@@ -150,9 +149,8 @@ class DistributedModelParallel(nn.Module):
             # another call would never join it, so find that out first.
             self._engine.core.agree(forward_of_the_model(torch.is_grad_enabled()), 0)
             self._ddp_may_block = not torch.is_grad_enabled()
-        starts_a_step = self.training and torch.is_grad_enabled() and not in_backward()
-        if self._gradual_move is not None and starts_a_step:
-            self._gradual_move._step()
+        if self._gradual_move is not None:
+            self._gradual_move._before_forward(self.training)
         if self._join is not None:
             self._join.before_forward()
         return syncs
@@ -246,6 +244,7 @@ class DistributedModelParallel(nn.Module):
         """Collective. Starts a move that takes one slice at the start of each training step.
 
         A slice copies at most `bytes_per_step` over all ranks: by default, 4 MiB for each rank.
+        A quantized model takes one in every forward.
         """
         default = _BYTES_PER_STEP_AND_RANK * self._world.size
         pace = Pace("bytes_per_step", default if bytes_per_step is None else bytes_per_step)
@@ -346,11 +345,17 @@ class DistributedModelParallel(nn.Module):
         return self
 
 
+def uncompiled(model: object) -> object:
+    """What `torch.compile` wrapped. A sharded model has its root's attributes, compiled or not."""
+    is_sharded = isinstance(model, DistributedModelParallel)
+    return model if is_sharded else getattr(model, "_orig_mod", model)
+
+
 def sharded_model(
     model: object, caller: str, error: type[ShardwrightError]
 ) -> DistributedModelParallel:
     """The argument of a function that needs a sharded model, from within `torch.compile` too."""
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     if not isinstance(model, DistributedModelParallel):
         raise error(
             f"{caller} takes a DistributedModelParallel, not a {type(model).__name__}. With no "

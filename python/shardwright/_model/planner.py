@@ -12,7 +12,7 @@ from shardwright import _core
 from shardwright._compat.sharders import get_default_sharders
 from shardwright._errors import ConfigError, PlanError, attempt
 from shardwright._layout import ShardingPlan, decode_report
-from shardwright._model.parallel import DistributedModelParallel
+from shardwright._model.parallel import DistributedModelParallel, uncompiled
 from shardwright._model.replanning import Replan, replan
 from shardwright._model.survey import Survey
 from shardwright._planning.question import demand, question
@@ -193,7 +193,7 @@ class EmbeddingShardingPlanner:
 
 
 def _if_sharded(module: object) -> DistributedModelParallel | None:
-    module = getattr(module, "_orig_mod", module)  # Within torch.compile's wrapper.
+    module = uncompiled(module)
     return module if isinstance(module, DistributedModelParallel) else None
 
 

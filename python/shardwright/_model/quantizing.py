@@ -3,15 +3,16 @@
 import copy
 import secrets
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Literal, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from shardwright import _core
 from shardwright._errors import ConfigError, PlanError, ShardwrightError, attempt
-from shardwright._model.parallel import DistributedModelParallel
+from shardwright._model import trees
+from shardwright._model.parallel import DistributedModelParallel, uncompiled
 from shardwright._model.starting import Blueprint, start_engine
 from shardwright._modules.base import _Collection
 from shardwright._modules.configs import DataType, TableConfig, element_type
@@ -35,11 +36,17 @@ def quantize(model: Model, dtype: Name | Mapping[str, Name]) -> Model:
     For a `DistributedModelParallel` this is collective, and the copy has the same plan. The copy
     of an unsharded model can be sharded, and tables on `meta` stay there.
     """
-    model = getattr(model, "_orig_mod", model)
-    if isinstance(model, DistributedModelParallel):
-        return cast(Model, _quantize_sharded(model, dtype))
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"the model is a {type(model).__name__}, not a torch.nn.Module.")
+    source = uncompiled(model)
+    if not isinstance(source, nn.Module):
+        raise ConfigError(f"the model is a {type(source).__name__}, not a torch.nn.Module.")
+    # Or the copy's tensors could never be loaded into, nor used with gradients on.
+    with torch.inference_mode(False), torch.no_grad():
+        if isinstance(source, DistributedModelParallel):
+            return cast(Model, _quantize_sharded(source, dtype))
+        return cast(Model, _quantize_unsharded(source, dtype))
+
+
+def _quantize_unsharded(model: nn.Module, dtype: object) -> nn.Module:
     collections = {path: m for path, m in model.named_modules() if isinstance(m, _Collection)}
     if any(isinstance(module, ShardedCollection) for module in model.modules()):
         raise ConfigError("the module is sharded. Pass its DistributedModelParallel to quantize().")
@@ -53,7 +60,8 @@ def quantize(model: Model, dtype: Name | Mapping[str, Name]) -> Model:
     replaced: dict[int, Any] = {}
     for (module, config), data_type in zip(tables, data_types, strict=True):
         if data_type != config.data_type:
-            new = replaced[id(config)] = replace(config, data_type=data_type)
+            new = replaced[id(config)] = copy.copy(config)
+            new.data_type = data_type
             replaced[id(module._table(config))] = _converted(module, new)
     return _copy_for_inference(model, replaced)
 
@@ -77,7 +85,7 @@ def _quantize_sharded(model: DistributedModelParallel, dtype: object) -> Distrib
     replaced |= {id(each): each for each in shared}
     replaced |= {id(each): None for each in (model._ddp, model._gradual_move, model._join)}
     copied = attempt(lambda: _copy_for_inference(model, replaced))
-    problem = f"the model could not be copied: {copied}" if isinstance(copied, str) else 0
+    problem = copied if isinstance(copied, str) else 0
     engine.core.agree("copying the dense part", problem, ShardwrightError)
     quantized = cast(DistributedModelParallel, copied)
     quantized._ddp_may_block = False
@@ -98,21 +106,25 @@ def _data_types(declarations: Declarations, dtype: object) -> list[DataType]:
 
 def _copy_for_inference(model: Model, replaced: dict[int, Any]) -> Model:
     """`replaced` has what takes the place of some objects, by their ids."""
-    copied = copy.deepcopy(model, replaced)
+    root = model.module if isinstance(model, DistributedModelParallel) else model
+    held = [v for m in root.modules() for v in vars(m).values() if id(v) not in replaced]
+    # Two things that modules often hold, and that deepcopy refuses.
+    groups = {id(group): group for _, group in trees.find(held, dist.ProcessGroup)}
+    results = {id(t): t.detach().clone() for _, t in trees.find(held, torch.Tensor) if t.grad_fn}
+    copied = attempt(lambda: copy.deepcopy(model, groups | results | replaced))
+    if isinstance(copied, str):
+        raise ShardwrightError(f"copy.deepcopy could not copy the model's dense part: {copied}")
     for module in copied.modules():
         if isinstance(module, _Collection):
             module._for_inference = True
     return copied.requires_grad_(False).eval()
 
 
-@torch.no_grad()
 def _converted(module: _Collection[Any], config: TableConfig) -> nn.Module:
     """A whole table in the config's type, made a few rows at a time."""
     old, device = module._table(config), module._table_weight(config).device
-    (rows, columns), name = (
-        (config.num_embeddings, config.embedding_dim),
-        element_type(config.data_type),
-    )
+    rows, columns = config.num_embeddings, config.embedding_dim
+    name = element_type(config.data_type)
     host = device if device.type == "meta" else torch.device("cpu")
     if config.data_type is DataType.FP16:
         new = module._table_module(

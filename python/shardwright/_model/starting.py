@@ -33,7 +33,7 @@ def start_engine(world: World, options: Options, blueprint: Blueprint | str) -> 
             "collections": declarations.collection_specs,
             "recipes": declarations.recipes(blueprint.plan),
             "device": options.tile_device(),
-            "ssd_dir": options.ssd_path(),
+            "ssd_dir": options.ssd_path,
             "on_bad_id": options.on_bad_id,
             "bfloat16_wire": options.wire_dtype == torch.bfloat16,
             "for_inference": declarations.for_inference,

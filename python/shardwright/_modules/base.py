@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from torch import nn
 from shardwright._errors import ConfigError
 from shardwright._modules.batches import check_ids, checked_bags
 from shardwright._modules.configs import TableConfig, initialize_weight, torch_dtype
-from shardwright._modules.quantized import untrainable
+from shardwright._modules.quantized import check_kind, untrainable
 from shardwright._tensors.container import Device
 from shardwright._tensors.jagged import JaggedTensor
 from shardwright._tensors.keyed_jagged import KeyedJaggedTensor
@@ -61,6 +61,13 @@ class _Collection(nn.Module, Generic[Config]):
             weight = self._table_weight(config)
             if not weight.is_meta:
                 initialize_weight(config, weight)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        for config in self._configs:
+            key = prefix + self._weight_key(config)
+            if isinstance(given := state_dict.get(key), torch.Tensor):
+                check_kind(key, given, torch_dtype(config.data_type))
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _weight_key(self, config: Config) -> str:
         """In this module's state dict."""

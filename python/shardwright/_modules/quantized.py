@@ -1,6 +1,7 @@
 """Quantized tables in PyTorch's terms, and the refusal to train them."""
 
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
@@ -55,10 +56,15 @@ class QuantizedTable(nn.Module):
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, {self._columns}, {self._element_type}"
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if isinstance(given := state_dict.get(prefix + "weight"), torch.Tensor):
-            check_kind(prefix + "weight", given, torch.uint8)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """A cast of the model, such as `half()`, is for its dense part: it would ruin scales."""
+
+        def uncast(tensor: torch.Tensor) -> torch.Tensor:
+            changed = fn(tensor)
+            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+        super()._apply(uncast, recurse)  # type: ignore[no-untyped-call]
+        return self
 
 
 def refuse_training() -> NoReturn:

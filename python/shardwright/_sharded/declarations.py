@@ -140,13 +140,16 @@ class Declarations:
 
 
 def _are_for_inference(collections: Mapping[str, _Collection[Any]]) -> bool:
-    kinds = {module._for_inference: path for path, module in collections.items()}
-    if len(kinds) > 1:
-        raise PlanError(
-            f'module "{kinds[True]}" is quantized, but "{kinds[False]}" is not. Pass the whole '
-            "model to quantize(), with a dict of the tables that are to change."
-        )
-    return True in kinds
+    """Beside quantized tables, others must be frozen, as `quantize` leaves PyTorch's own."""
+    quantized = [path for path, module in collections.items() if module._for_inference]
+    for path, module in collections.items():
+        trains = any(module._table_weight(config).requires_grad for config in module._configs)
+        if quantized and trains and not module._for_inference:
+            raise PlanError(
+                f'module "{quantized[0]}" is quantized, but "{path}" trains. Pass the whole model '
+                "to quantize(), with a dict of the tables that are to change."
+            )
+    return bool(quantized)
 
 
 def _declare_table(
@@ -179,7 +182,8 @@ def _declare_table(
         "initial_range": [float(config.get_weight_init_min()), float(config.get_weight_init_max())],
         "initial_state": options.get("initial_accumulator_value", 0.0),
     }
-    handle = nn.Parameter(torch.empty(0, device="cpu"), weight.requires_grad)
+    trains = weight.requires_grad and not module._for_inference
+    handle = nn.Parameter(torch.empty(0, device="cpu"), trains)
     weight_key = join(path, module._weight_key(config))
     return TableDeclaration(key, path, weight_key, config, options, bool(chosen), handle, spec)
 

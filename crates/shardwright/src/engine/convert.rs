@@ -28,6 +28,7 @@ impl Engine {
         };
         self.peers.agree(&operation, same_plan())?;
         self.steps.clone_from(&source.steps);
+        self.drained.clone_from(&source.drained);
         // A rank that fails still answers the others, and only then says so.
         let mut outcome = Ok(());
         for (table, layout) in source.plan.layouts.iter().enumerate() {

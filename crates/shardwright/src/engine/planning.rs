@@ -42,7 +42,8 @@ pub(super) fn first_plan(
         if setup.recipes.iter().all(Option::is_some) {
             return Ok(None);
         }
-        let (demands, wishes) = (traffic.assumed(), Wishes::pinning(&setup.recipes));
+        let demands = traffic.assumed(!setup.for_inference);
+        let wishes = Wishes::pinning(&setup.recipes);
         let model = (&setup.tables[..], &demands[..]);
         let request = Request::new(model, world, setup.device, Costs::load()?, &wishes);
         let layouts = planner::plan(&request)?;
@@ -89,7 +90,7 @@ impl Engine {
         let sums = sum_on_rank_0(&mut self.peers, &self.traffic.counts)?;
         let report = from_rank_0(&mut self.peers, || {
             let measured = self.traffic.demands(&sums, self.world.size);
-            let demands = measured.unwrap_or_else(|| self.traffic.assumed());
+            let demands = measured.unwrap_or_else(|| self.traffic.assumed(!self.for_inference));
             let (model, costs) = ((&self.tables[..], &demands[..]), Costs::load()?);
             planner::explain(&Request {
                 current: layouts.iter().cloned().map(Some).collect(),

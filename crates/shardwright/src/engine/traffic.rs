@@ -168,11 +168,11 @@ impl Traffic {
     }
 
     /// For a model that has not run: 512 samples a rank, with one id in each bag.
-    pub fn assumed(&self) -> Vec<Demand> {
+    pub fn assumed(&self, trains: bool) -> Vec<Demand> {
         let demand = |section: &Section| Demand {
             features: vec![Flow { samples: 512.0, ids: 512.0 }; section.features],
             pooled: section.pooled,
-            trains: true,
+            trains,
             ranges: Vec::new(),
             distinct_rows: None,
         };

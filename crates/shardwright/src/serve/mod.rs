@@ -11,13 +11,14 @@ use crate::checkpoint::Checkpoint;
 use crate::kernel::VectorPath;
 
 /// Why a call failed. The message names the file or the id.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+// Neither `Clone` nor `Eq`, so that a later variant may hold an `io::Error`.
+#[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A file is missing, damaged, or of a newer format.
     #[error("{0}")]
     Checkpoint(String),
-    /// The ids, lengths, weights or output of a look-up do not fit. Nothing was written.
+    /// The ids, lengths, weights or output of a look-up do not fit. They are checked first.
     #[error("{0}")]
     Batch(String),
 }
@@ -68,14 +69,29 @@ impl Tables {
     }
 
     /// Every table, in the model's order.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Table> {
+    pub fn iter(&self) -> std::slice::Iter<'_, Table> {
         self.tables.iter()
     }
 }
 
+impl<'a> IntoIterator for &'a Tables {
+    type Item = &'a Table;
+    type IntoIter = std::slice::Iter<'a, Table>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+// Servers move these between threads, so a field that could not go along must not compile.
+const _: () = {
+    const fn is_shareable<T: Send + Sync>() {}
+    is_shareable::<(Tables, Error)>();
+};
+
 impl std::fmt::Debug for Tables {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_list().entries(self.iter()).finish()
+        formatter.debug_list().entries(self).finish()
     }
 }
 

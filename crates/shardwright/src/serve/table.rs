@@ -18,7 +18,7 @@ use crate::table::ElementType;
 const GATHER_BYTES: usize = 128 << 10;
 
 /// How the rows of a bag become one. An empty bag gives zeros.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pooling {
     /// Their sum.
@@ -104,12 +104,12 @@ impl Table {
         }
     }
 
-    /// Writes a row for each id to `output`, in their order.
+    /// Writes a row for each id to `output`, in their order. It must have just that many values.
     pub fn sequence(&self, ids: &[i64], output: &mut [f32]) -> Result<(), Error> {
         self.look_up(ids, None, None, output)
     }
 
-    /// Writes a row for each bag to `output`.
+    /// Writes a row for each bag to `output`, which must have just that many values.
     pub fn pooled(
         &self,
         bags: Bags<'_>,
