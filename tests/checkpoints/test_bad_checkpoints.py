@@ -1,4 +1,5 @@
 import fcntl
+import fcntl
 import json
 import os
 import re
@@ -223,6 +224,8 @@ def test_a_save_does_not_harm_what_is_not_its_own(tmp_path):
         job.save(manifest)
     assert os.listdir(tmp_path) == [MANIFEST]
 
+    manifest.unlink()
+    job.save(tmp_path)
     manifest.write_text('{"damaged')
     job.save(tmp_path)
     with open(tmp_path / ".lock") as lock:
@@ -255,3 +258,42 @@ def test_an_export_of_a_damaged_checkpoint_leaves_the_old_export(tmp_path):
     with pytest.raises(sw.CheckpointError, match="fail their checksum"):
         _core.Checkpoint(tmp_path / "saved").export(tmp_path / "out")
     assert [file.read_bytes() for file in out.parent.iterdir()] == [before]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"a": 1}\n{"a": 2}\n', "belongs to something else"),
+        ('{"format": "shardwright-checkpoint", "version": 2}', "from a newer release"),
+    ],
+)
+def test_a_save_replaces_no_manifest_that_it_could_not_have_written(tmp_path, text, words):
+    (tmp_path / MANIFEST).write_text(text)
+    with pytest.raises(sw.CheckpointError, match=words):
+        Job("row_wise").save(tmp_path)
+    assert (tmp_path / MANIFEST).read_text() == text
+
+
+def test_a_reader_that_a_save_overtakes_says_so(tmp_path):
+    job = Job("row_wise")
+    job.save(tmp_path)
+    reader = _core.Checkpoint(tmp_path)
+    job.save(tmp_path)
+    with pytest.raises(sw.CheckpointError, match="replaced by a newer save"):
+        reader.verify()
+
+
+def test_an_export_replaces_only_exports_and_what_killed_ones_left(tmp_path):
+    Job("row_wise").save(tmp_path / "saved")
+    checkpoint, own = _core.Checkpoint(tmp_path / "saved"), tmp_path / "model.safetensors"
+    own.write_text("someone's weights")
+    for target in own, tmp_path, files_of(tmp_path / "saved")[0]:
+        with pytest.raises(sw.CheckpointError, match="exists, and is no export"):
+            checkpoint.export(target)
+    assert own.read_text() == "someone's weights"
+    own.rename(tmp_path / ".partial-export-0")
+    with open(tmp_path / ".partial-export-1", "w") as live:
+        print("rows", file=live, flush=True)
+        fcntl.flock(live, fcntl.LOCK_EX)
+        assert checkpoint.export(tmp_path) == checkpoint.export(tmp_path) == own
+    assert sorted(os.listdir(tmp_path)) == [".partial-export-1", own.name, "saved"]

@@ -2,10 +2,12 @@
 
 from argparse import Namespace
 
+from shardwright._cli.signals import ended_by_signals
 from shardwright._core import Checkpoint
 
 
 def run(arguments: Namespace) -> None:
     element_type = "float16" if arguments.quantize == "fp16" else arguments.quantize
-    file = Checkpoint(arguments.model).export(arguments.out, element_type)
+    with ended_by_signals():
+        file = Checkpoint(arguments.model).export(arguments.out, element_type)
     print(f"Wrote {file}: {file.stat().st_size:,} bytes.")

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardwright._cli.signals import ended_by_signals
 from shardwright._cli.text import aligned, printable
 from shardwright._core import Checkpoint
 
@@ -14,7 +15,8 @@ _MOST_PARTS_SHOWN = 4
 def run(arguments: Namespace) -> None:
     checkpoint = Checkpoint(arguments.model)
     if arguments.verify:
-        checkpoint.verify()
+        with ended_by_signals():
+            checkpoint.verify()
     contents = json.loads(checkpoint.describe()) | {"verified": arguments.verify}
     print(json.dumps(contents) if arguments.json else _describe(contents))
 

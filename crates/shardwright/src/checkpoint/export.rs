@@ -1,9 +1,10 @@
 //! Whole tables and the dense weights as one plain safetensors file, streamed.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use super::folder::{create_durably, random_id, sync_folder};
+use super::folder::{create_durably, names_in, random_id, sync_folder};
+use super::header::key;
 use super::open::{EXPORT_FILE, MANIFEST_FILE};
 use super::{Checkpoint, Manifest, SavedTable, TensorWriter, fault, refusal, seal};
 use crate::error::{Error, Result};
@@ -12,11 +13,24 @@ use crate::layout::{Device, DraftBand, Layout, Owner, Rect};
 use crate::memory::{Buffer, Matrix};
 use crate::ranges::steps;
 use crate::table::ElementType;
+use crate::tensor_file::{TensorFile, open_regular};
 
 /// Several blocks, so that few are read twice.
 const CHUNK_BYTES: usize = 32 << 20;
+const DRAFT_PREFIX: &str = ".partial-export-";
 /// The rest only serve to train on.
 const EXPORTED_OBJECTS: [&str; 2] = ["dense", "extra"];
+
+/// Those of killed exports. A live one keeps its file locked.
+fn remove_abandoned_drafts(folder: &Path) {
+    for name in names_in(folder).filter(|name| name.starts_with(DRAFT_PREFIX)) {
+        let path = folder.join(name);
+        // An empty one may be a moment from its lock.
+        if open_regular(&path).is_ok_and(|(file, bytes)| bytes > 0 && file.try_lock().is_ok()) {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
 
 impl Checkpoint {
     /// `out` is the file if it ends in `.safetensors`, and otherwise its folder. Returns the file.
@@ -29,9 +43,19 @@ impl Checkpoint {
             let cause = "holds a checkpoint, which would hide the export. Give another folder";
             return Err(fault(folder, cause));
         }
+        let is_export =
+            || TensorFile::open(&target).is_ok_and(|f| f.metadata(key::MANIFEST).is_some());
+        if fs::metadata(&target).is_ok_and(|found| found.len() > 0) && !is_export() {
+            return Err(fault(
+                &target,
+                "exists, and is no export. Remove it, or give another path",
+            ));
+        }
+        self.check_shapes()?;
         create_durably(folder).map_err(refusal(folder, "made a folder"))?;
-        let draft = target.with_extension(format!("{}.partial", seal::hex(random_id())));
-        let outcome = self.write_export(&draft, element_type).and_then(|()| {
+        remove_abandoned_drafts(folder);
+        let draft = folder.join(format!("{DRAFT_PREFIX}{}", seal::hex(random_id())));
+        let outcome = self.write_export(&draft, element_type).and_then(|_lock| {
             let replaced = fs::rename(&draft, &target).and_then(|()| sync_folder(folder));
             replaced.map_err(refusal(&target, "replaced"))
         });
@@ -39,7 +63,8 @@ impl Checkpoint {
         Ok(target)
     }
 
-    fn write_export(&self, path: &Path, element_type: Option<ElementType>) -> Result<()> {
+    /// Returns the file, locked.
+    fn write_export(&self, path: &Path, element_type: Option<ElementType>) -> Result<File> {
         let mut objects = self.manifest.objects.clone();
         objects.retain(|name, _| EXPORTED_OBJECTS.contains(&name.as_str()));
         let mut loose = Vec::new();
@@ -60,6 +85,8 @@ impl Checkpoint {
         let specs = pieces.iter().flatten().map(|piece| &piece.tensor).chain(&loose).cloned();
         let manifest = Manifest::new(tables.clone(), objects).to_json();
         let mut writer = TensorWriter::create(path, specs.collect(), Some(manifest))?;
+        let lock = File::options().append(true).open(path).map_err(refusal(path, "opened"))?;
+        let _ = lock.lock(); // Some shared file systems have no locks.
 
         for tensor in &loose {
             let file = self.file(0)?;
@@ -70,7 +97,7 @@ impl Checkpoint {
                 writer.append(&pieces[array].tensor.name, bytes)
             })?;
         }
-        writer.finish().map(drop)
+        writer.finish().map(|_| lock)
     }
 
     /// Gives `take` the arrays of a table as `whole` has them, some whole rows at a time.

@@ -44,8 +44,8 @@ impl Staging {
     pub fn begin(root: &Path) -> Result<Self> {
         create_durably(root).map_err(refusal(root, "made a folder"))?;
         let manifest = root.join(MANIFEST_FILE);
-        if read_manifest_file(&manifest).is_ok_and(|text| Manifest::is_foreign(&text)) {
-            return Err(fault(&manifest, "belongs to something else. Save to another folder"));
+        if let Ok(text) = read_manifest_file(&manifest) {
+            Manifest::check_replaceable(&manifest, &text, saves_in(root).next().is_some())?;
         }
         let lock_path = root.join(LOCK_FILE);
         let lock = File::options().append(true).create(true).open(&lock_path);
@@ -90,8 +90,9 @@ impl Staging {
         write().map_err(refusal(&draft, "written"))?;
 
         let target = self.root.join(MANIFEST_FILE);
-        fs::rename(&draft, &target).map_err(refusal(&target, "replaced"))?;
+        // Before the rename, which a network file system may carry out and still report as failed.
         self.committed = true;
+        fs::rename(&draft, &target).map_err(refusal(&target, "replaced"))?;
         sync_folder(&self.root).map_err(refusal(&self.root, "synced"))?;
         self.remove_all_but(manifest);
         Ok(())
@@ -105,16 +106,25 @@ impl Staging {
         self.remove_saves(|name| !kept.files.iter().any(|f| Path::new(&f.path).starts_with(name)));
     }
 
-    /// Touches only folders named as ours are. What it cannot remove costs only space.
+    /// What it cannot remove costs only space.
     fn remove_saves(&self, unwanted: impl Fn(&str) -> bool) {
-        for entry in fs::read_dir(&self.root).into_iter().flatten().flatten() {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            let id = name.strip_prefix(PREFIX).and_then(|id| u64::from_str_radix(id, 16).ok());
-            if id.is_some_and(|id| folder_name(id) == name) && unwanted(&name) {
-                let _ = fs::remove_dir_all(entry.path());
-            }
+        for name in saves_in(&self.root).filter(|name| unwanted(name)) {
+            let _ = fs::remove_dir_all(self.root.join(name));
         }
     }
+}
+
+/// The names in a folder that are those of a save's files.
+fn saves_in(root: &Path) -> impl Iterator<Item = String> {
+    names_in(root).filter(|name| {
+        let id = name.strip_prefix(PREFIX).and_then(|id| u64::from_str_radix(id, 16).ok());
+        id.is_some_and(|id| folder_name(id) == *name)
+    })
+}
+
+pub fn names_in(folder: &Path) -> impl Iterator<Item = String> {
+    let entries = fs::read_dir(folder.join(".")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 impl Drop for Staging {

@@ -87,9 +87,15 @@ impl Manifest {
         text
     }
 
-    /// Whether this is JSON that something else wrote. A damaged manifest is not.
-    pub fn is_foreign(text: &[u8]) -> bool {
-        serde_json::from_slice::<serde_json::Value>(text).is_ok_and(|json| json["format"] != FORMAT)
+    /// A save may replace only our own manifest. One that is damaged is known by the saves beside it.
+    pub fn check_replaceable(path: &Path, text: &[u8], has_saves: bool) -> Result<()> {
+        let cause = match serde_json::from_slice::<serde_json::Value>(text) {
+            Ok(json) if json["format"] != FORMAT => "belongs to something else",
+            Ok(json) if json["version"].as_u64() > Some(VERSION) => "is from a newer release",
+            Err(_) if !has_saves => "belongs to something else",
+            _ => return Ok(()),
+        };
+        Err(fault(path, format_args!("{cause}. Save to another folder")))
     }
 
     /// The manifest, with each table's layout. All of it is checked, and then trusted.

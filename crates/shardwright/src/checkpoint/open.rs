@@ -86,7 +86,13 @@ impl Checkpoint {
 
     pub(crate) fn file(&self, index: usize) -> Result<&CheckedFile> {
         let folder = self.path.parent().unwrap_or(Path::new(""));
-        let open = || CheckedFile::open(folder, &self.manifest.files[index]);
+        let explain = |error| match Self::open(&self.path) {
+            Ok(now) if now.manifest.checksum != self.manifest.checksum => {
+                fault(&self.path, "was replaced by a newer save while it was read. Read it again")
+            }
+            _ => error,
+        };
+        let open = || CheckedFile::open(folder, &self.manifest.files[index]).map_err(explain);
         self.files[index].get_or_init(open).as_ref().map_err(Clone::clone)
     }
 
@@ -134,14 +140,19 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// Reads and checks every byte of every file.
-    pub fn verify(&self) -> Result<()> {
+    /// Opens every file, and checks that it has the tensors that the manifest gives it.
+    pub(super) fn check_shapes(&self) -> Result<()> {
         for (index, saved) in self.manifest.tables.iter().enumerate() {
             for piece in (0..saved.table().arrays().len()).flat_map(|a| self.pieces(index, a)) {
                 self.file(piece.file)?.tensor_like(&piece.tensor)?;
             }
         }
-        self.manifest.objects.keys().try_for_each(|name| self.object(name).map(drop))?;
+        self.manifest.objects.keys().try_for_each(|name| self.object(name).map(drop))
+    }
+
+    /// Reads and checks every byte of every file.
+    pub fn verify(&self) -> Result<()> {
+        self.check_shapes()?;
         (0..self.files.len()).try_for_each(|index| {
             let file = self.file(index)?;
             file.tensors().try_for_each(|tensor| file.read(tensor, |_| Ok(())))
