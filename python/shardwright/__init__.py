@@ -63,6 +63,8 @@ _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() fo
 __all__ = sorted(_MODULE_BY_NAME)
 
 if TYPE_CHECKING:
+    __version__: str
+
     from shardwright._checkpoint.loading import load as load
     from shardwright._checkpoint.saving import save as save
     from shardwright._checkpoint.serving import open_tables as open_tables
@@ -141,6 +143,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
         if name not in _MODULE_BY_NAME:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = getattr(import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)

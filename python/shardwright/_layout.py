@@ -13,6 +13,7 @@ from typing import Any, Final, Self
 
 from shardwright import _core
 from shardwright._errors import PlanError
+from shardwright._limits import MAX_LAYOUT_TILES, MAX_PLAN_BYTES
 from shardwright._report import page
 from shardwright._report.estimate import Estimate
 
@@ -206,6 +207,8 @@ class ShardingPlan(Mapping[str, Layout]):
 
     @classmethod
     def from_json(cls, text: str) -> Self:
+        if len(text) > MAX_PLAN_BYTES:
+            raise PlanError(f"the plan's JSON is past the limit of {MAX_PLAN_BYTES >> 20} MiB.")
         # Editors on Windows start a file with a byte-order mark.
         tables = json.loads(_core.normalize_plan(text.removeprefix("\ufeff")))["tables"]
         return cls(
@@ -244,6 +247,11 @@ def _describe(name: str, layout: Layout | Recipe) -> list[tuple[str, str, str, s
 def encode(table: str, layout: object) -> dict[str, Any]:
     """A layout or a recipe as the JSON that the core reads."""
     try:
+        if (tiles := _count_listed_tiles(layout)) > MAX_LAYOUT_TILES:
+            raise PlanError(
+                f'the layout of table "{table}" has {tiles} tiles, past the limit of '
+                f"{MAX_LAYOUT_TILES}. Use larger tiles."
+            )
         if isinstance(layout, Recipe):
             return {layout._name: {key: _plain(value) for key, value in layout._arguments.items()}}
         if isinstance(layout, Layout):
@@ -253,6 +261,13 @@ def encode(table: str, layout: object) -> dict[str, Any]:
     raise PlanError(
         f'the plan gives table "{table}" {layout!r}. Give a Layout, or a call such as row_wise().'
     )
+
+
+def _count_listed_tiles(layout: object) -> int:
+    if isinstance(layout, Layout):
+        return sum(len(band.tiles) for band in layout.bands)
+    arguments = layout._arguments.values() if isinstance(layout, Recipe) else ()
+    return max(map(operator.length_hint, arguments), default=0)
 
 
 def _encode_band(band: Band) -> dict[str, Any]:

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from shardwright import _core
+from shardwright._cli.whole_file import read_whole
 from shardwright._errors import ConfigError, PlanError
+from shardwright._limits import MAX_PLAN_BYTES, MAX_TABLE_LIST_BYTES, check_table_count
 from shardwright._planning.question import demand, question, table
 from shardwright._planning.settings import Topology, amount, whole_number
 from shardwright._report import page, text
@@ -58,20 +60,23 @@ def _topology(arguments: Namespace) -> Topology:
     )
 
 
-def _read_json(path: Path) -> Any:
+def _read_json(path: Path, limit: int) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        content = read_whole(path, limit)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+    try:
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not JSON: {error}.") from None
 
 
 def _read_tables(arguments: Namespace) -> tuple[list[Json], list[Json]]:
-    content = _read_json(arguments.file)
+    content = _read_json(arguments.file, MAX_TABLE_LIST_BYTES)
     entries = content.get("tables") if isinstance(content, dict) else content
     if not isinstance(entries, list) or not entries:
         raise ConfigError(f"{arguments.file} lists no tables. {_FORM}")
+    check_table_count(len(entries))
     tables: dict[str, Json] = {}
     demands = []
     for number, entry in enumerate(entries, 1):
@@ -101,7 +106,7 @@ def _read_entry(entry: object) -> tuple[str, int, int, list[float]]:
 
 def _read_current(path: Path, tables: list[Json]) -> list[Json | None]:
     """From a plan's JSON, or from what `--json` printed."""
-    content = _read_json(path)
+    content = _read_json(path, MAX_PLAN_BYTES)
     content = content.get("plan", content) if isinstance(content, dict) else content
     entries = json.loads(_core.normalize_plan(json.dumps(content)))["tables"]
     layouts = {entry["name"]: {"bands": entry["bands"]} for entry in entries}

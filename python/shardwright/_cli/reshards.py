@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwright._cli.tables import Table, Tables
+from shardwright._cli.whole_file import read_whole
 from shardwright._errors import ConfigError, PlanError
 from shardwright._layout import (
     Layout,
@@ -15,6 +16,7 @@ from shardwright._layout import (
     row_wise,
     table_wise,
 )
+from shardwright._limits import MAX_PLAN_BYTES
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def _parse(text: str, steps: int, tables: Sequence[Table], ranks: int) -> Reshar
 
 def _read_plan(path: str) -> ShardingPlan:
     try:
-        return ShardingPlan.from_json(Path(path).read_text(encoding="utf-8-sig"))
+        return ShardingPlan.from_json(read_whole(Path(path), MAX_PLAN_BYTES).decode())
     except FileNotFoundError as error:
         raise ConfigError(f"{path!r} is not a layout or a file. Give {LAYOUT_NAMES}.") from error
     except (OSError, UnicodeDecodeError) as error:

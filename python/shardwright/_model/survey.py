@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from shardwright._errors import ConfigError, PlanError
+from shardwright._limits import check_table_count
 from shardwright._modules.base import _Collection
 from shardwright._modules.optimizers import recorded_options
 from shardwright._sharded.collections import ShardedCollection
@@ -33,6 +34,7 @@ class Survey:
                     self.indices[id(module)] = len(collections)
                     collections[path], sharder_at[path] = collection, sharder
         self.collections = list(collections.values())
+        check_table_count(sum(len(collection._configs) for collection in self.collections))
         self.declarations = Declarations(
             collections, lambda path, weight: sharder_at[path]._table_options(weight)
         )

@@ -12,7 +12,7 @@ use super::setup::agree_on_layouts;
 use super::stats::Phase;
 use crate::digest::digest;
 use crate::error::{Error, Result, ensure};
-use crate::layout::{Device, Layout, Recipe};
+use crate::layout::{Device, Layout, Recipe, TileCount};
 use crate::peers::Operation;
 use crate::reshard::{Courier, Ends, STAGING_BYTES, Schedule, Slicing, Whole, transfers};
 use crate::route::Routes;
@@ -125,15 +125,16 @@ impl Engine {
 
     fn resolve(&self, recipes: &[Option<Value>]) -> Result<Vec<Layout>> {
         self.check_no_move()?;
+        let mut count = TileCount::default();
         let resolve = |((table, present), recipe): ((&Table, &Layout), &Option<Value>)| {
-            let Some(json) = recipe else { return Ok(present.clone()) };
+            let Some(json) = recipe else { return count.admit(present.clone()) };
             let layout = Recipe::from_json(json, table)?.resolve(
                 table,
                 self.world,
                 present.main_device(),
             )?;
             self.stores.check(&table.name, &layout, self.peers.rank)?;
-            Ok(layout)
+            count.admit(layout)
         };
         self.tables.iter().zip(&self.plan.layouts).zip(recipes).map(resolve).collect()
     }

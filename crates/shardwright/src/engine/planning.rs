@@ -8,7 +8,7 @@ use super::traffic::Traffic;
 use super::{Engine, Setup};
 use crate::digest::digest;
 use crate::error::{Error, Result, ensure};
-use crate::layout::{Device, Layout, PlanFile, Recipe, World};
+use crate::layout::{Device, Layout, PlanFile, Recipe, TileCount, World};
 use crate::peers::{Message, Operation, Peers, Size};
 use crate::planner::{self, Costs, Report, Request, Wishes};
 use crate::table::Table;
@@ -33,13 +33,14 @@ pub(super) fn first_plan(
     world: World,
     traffic: &Traffic,
 ) -> Result<Result<Vec<Layout>>> {
+    let mut count = TileCount::default();
     let resolve = |(table, recipe): (_, &Option<_>)| {
         let resolve = |json| Recipe::from_json(json, table)?.resolve(table, world, setup.device);
-        recipe.as_ref().map(resolve).transpose()
+        recipe.as_ref().map(|json| count.admit(resolve(json)?)).transpose()
     };
     let given: Result<Vec<_>> = setup.tables.iter().zip(&setup.recipes).map(resolve).collect();
     let planned = from_rank_0(peers, || {
-        if setup.recipes.iter().all(Option::is_some) {
+        if given.is_err() || setup.recipes.iter().all(Option::is_some) {
             return Ok(None);
         }
         let demands = traffic.assumed(!setup.for_inference);
@@ -53,7 +54,7 @@ pub(super) fn first_plan(
         let mut planned = planned?.into_iter().flat_map(PlanFile::into_recipes);
         let layout = |(table, given): (&Table, Option<Layout>)| match (given, planned.next()) {
             (Some(layout), _) => Ok(layout),
-            (None, Some(recipe)) => recipe.resolve(table, world, setup.device),
+            (None, Some(recipe)) => count.admit(recipe.resolve(table, world, setup.device)?),
             (None, None) => Err(Error::Plan(format!(
                 "its plan leaves out table {:?}, which rank 0's does not. It must be the same \
                      on every rank.",

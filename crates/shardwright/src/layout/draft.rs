@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::count::check_layout_tiles;
 use super::{Band, Device, Layout, Owner, Tile};
 use crate::error::{Error, Result, ensure};
 use crate::table::Table;
@@ -54,6 +55,7 @@ pub fn validate(
     world_size: usize,
     default_device: Device,
 ) -> Result<Layout> {
+    check_layout_tiles(drafts.iter().map(|band| band.tiles.len()).sum())?;
     // Before empty tiles are dropped, so that a small table does not hide a wrong rank.
     for tile in drafts.iter().flat_map(|band| &band.tiles) {
         if let DraftOwner::Rank(rank) = tile.rank {

@@ -1,5 +1,6 @@
 //! A layout is data: a table's rows are cut into bands, and a band's columns into tiles.
 
+mod count;
 mod draft;
 mod plan_file;
 mod recipe;
@@ -11,6 +12,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+pub use count::TileCount;
 pub use draft::{DraftBand, validate};
 pub use plan_file::PlanFile;
 pub use recipe::{Cut, Recipe, World};

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 
 use super::draft::DraftBand;
-use super::{Layout, Recipe};
+use super::{Layout, Recipe, TileCount};
 use crate::error::{Error, Result, ensure};
 
 const VERSION: u64 = 1;
@@ -50,8 +50,9 @@ impl PlanFile {
              Upgrade Shardwright."
         );
         let plan: Self = serde_json::from_str(text).map_err(malformed)?;
-        let mut seen = HashSet::new();
-        for Entry { name, .. } in &plan.tables {
+        let (mut seen, mut count) = (HashSet::new(), TileCount::default());
+        for Entry { name, bands } in &plan.tables {
+            count.add(bands.iter().map(|band| band.tiles.len()).sum())?;
             ensure!(seen.insert(name), Plan, "the plan gives table {name:?} two layouts.");
         }
         Ok(plan)

@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 
+use super::count::check_layout_tiles;
 use super::draft::{DraftBand, DraftOwner, DraftTile, validate};
 use super::{Device, Layout};
 use crate::error::{Error, Result, ensure};
@@ -129,6 +130,7 @@ impl Cut {
 /// Columns are cut across the hosts, and rows across the ranks of each host.
 fn grid(hosts: &[i64], table: &Table, world: World) -> Result<Vec<DraftBand>> {
     ensure!(!hosts.is_empty(), Plan, "has no hosts.");
+    check_layout_tiles(hosts.len().saturating_mul(world.ranks_per_host))?;
     let hosts: Vec<_> =
         hosts.iter().map(|&host| world.ranks_of_host(host)).collect::<Result<_>>()?;
     let band_count = hosts.iter().map(Vec::len).max().unwrap_or(1);

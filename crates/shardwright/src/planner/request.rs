@@ -7,7 +7,7 @@ use super::kinds::Kind;
 use super::{Bytes, Costs, Demand, Report};
 use crate::error::{Result, ensure};
 use crate::layout::{Device, Layout, Recipe, World};
-use crate::limits::MAX_PLANNED_RANKS;
+use crate::limits::{MAX_PLANNED_PAIRS, MAX_PLANNED_RANKS};
 use crate::table::Table;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -121,6 +121,13 @@ impl Question {
             "the planner takes 1 to {MAX_PLANNED_RANKS} ranks, not {size}."
         );
         self.tables.iter().try_for_each(Table::check)?;
+        ensure!(
+            self.tables.len() * size <= MAX_PLANNED_PAIRS,
+            Plan,
+            "{} tables on {size} ranks are past the planner's limit of {MAX_PLANNED_PAIRS} tables \
+             times ranks. Give the layouts yourself.",
+            self.tables.len()
+        );
         let world = World { size, ranks_per_host: self.ranks_per_host.clamp(1, size) };
         let model = (&self.tables[..], &self.demands[..]);
         let mut request = Request::new(model, world, self.device, costs, &self.wishes);
