@@ -11,12 +11,18 @@ export UV_SYSTEM_CERTS := 1
 # Without cached bytecode, every process that a test starts compiles PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test test-cuda-store lint format
+.PHONY: build demo dist test test-cuda-store test-oldest lint format
 
 build: $(EXTENSION)
 
 demo: build
 	$(BIN)/shardwright demo
+
+# The sdist, a wheel built from it, and the crate.
+dist: .venv/ready
+	rm -rf dist
+	$(BIN)/maturin build --release --sdist --out dist
+	cargo package --locked --package shardwright --allow-dirty
 
 test: lint
 	cargo test --locked --package shardwright
@@ -26,9 +32,19 @@ test: lint
 test-cuda-store: build
 	SHARDWRIGHT_TEST_DEVICE=cuda $(BIN)/pytest tests/sharded
 
+# The installed wheel, with the oldest release of each dependency that pyproject.toml allows.
+# NumPy's has wheels only for Python 3.11 and 3.12. TESTS takes pytest's arguments.
+test-oldest: dist
+	$(PYTHON) -m venv --clear .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
+		--requirements pyproject.toml
+	$(BIN)/uv pip install --quiet --python .venv-oldest --group test dist/*.whl
+	.venv-oldest/bin/pytest $(TESTS)
+
 lint: build
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	RUSTDOCFLAGS="--deny warnings" cargo doc --locked --package shardwright --no-deps
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

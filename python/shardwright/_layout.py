@@ -256,7 +256,7 @@ def encode(table: str, layout: object) -> dict[str, Any]:
             return {layout._name: {key: _plain(value) for key, value in layout._arguments.items()}}
         if isinstance(layout, Layout):
             return {"bands": [_encode_band(band) for band in layout.bands]}
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, OverflowError) as error:
         raise PlanError(f'the layout of table "{table}" is malformed: {error}.') from None
     raise PlanError(
         f'the plan gives table "{table}" {layout!r}. Give a Layout, or a call such as row_wise().'

@@ -66,6 +66,7 @@ FAULTS = [
     (header({"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}), "bad header"),
     (header({"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}), f"{FILE}.*lacks it"),
     (edit(INDEX, lambda text: text[:-9]), "index.json.*JSON"),
+    (lambda folder, _: os.truncate(folder / INDEX, 10**8 + 1), "at most 100000000 bytes"),
     (edit(INDEX, lambda text: b"[" * 100_000), "index.json.*JSON"),
     (edit(INDEX, lambda text: b'{"weight_map": {"a": 1}}'), "weight_map"),
     (point_to(f"../0/{FILE}"), "outside its folder"),
