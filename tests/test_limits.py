@@ -19,7 +19,9 @@ def collection(tables, rows=LAYOUT_TILES, columns=1):
         sw.EmbeddingBagConfig(num_embeddings=rows, embedding_dim=columns, name=f"t{index}")
         for index in range(tables)
     ]
-    return sw.EmbeddingBagCollection(configs, device="meta")
+    module = sw.EmbeddingBagCollection(configs, device="meta")
+    sw.apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 0.1})
+    return module
 
 
 def plan(module, ranks):

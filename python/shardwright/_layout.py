@@ -295,7 +295,7 @@ def _interval(span: object) -> tuple[int, int]:
 
 def _plain(value: Any) -> Any:
     """Takes the integers and sequences of NumPy and PyTorch too, and a `torch.device`."""
-    if value is None or isinstance(value, str):
+    if value is None or type(value) is int or isinstance(value, str):
         return value
     if value is REPLICATED:
         return REPLICATED.value
