@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from typing import NoReturn, cast
+from typing import Any, NoReturn, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,14 +19,17 @@ _TAG = 0
 
 def gloo_twin(parent: dist.ProcessGroup, timeout: timedelta | None = None) -> dist.ProcessGroup:
     """Collective. A new group of the same ranks in the same order, which takes CPU tensors."""
+    ranks = dist.get_process_group_ranks(parent)
+    # An older PyTorch has no such argument, and so no group that is out of order.
+    order: dict[str, Any] = {} if ranks == sorted(ranks) else {"sort_ranks": False}
     with _new_threads_do_not_preempt():
         group = dist.new_group(
-            dist.get_process_group_ranks(parent),
+            ranks,
             timeout=timeout or _timeout_of(parent),
             backend="gloo",
             # Ranks outside a subgroup do not construct this model.
             use_local_synchronization=parent is not dist.group.WORLD,
-            sort_ranks=False,
+            **order,
         )
     return cast(dist.ProcessGroup, group)
 
