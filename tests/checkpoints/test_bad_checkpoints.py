@@ -1,5 +1,4 @@
 import fcntl
-import fcntl
 import json
 import os
 import re

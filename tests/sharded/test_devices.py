@@ -1,5 +1,6 @@
 """One table across devices, and the `cuda` store. Only the last tests need a GPU."""
 
+import inspect
 import os
 from itertools import permutations
 from unittest import mock
@@ -186,6 +187,10 @@ def test_a_process_group_that_takes_no_cpu_tensors():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.skipif(
+    "sort_ranks" not in inspect.signature(dist.new_group).parameters,
+    reason="this PyTorch sorts every group's ranks",
+)
 def test_a_process_group_whose_ranks_are_not_in_order():
     group = dist.new_group([1, 0], sort_ranks=False)
     table = Table("t", 4, 2, initial=ramp(4, 2))
