@@ -75,8 +75,18 @@ def _open_parquet(stream: IO[bytes], stack: ExitStack) -> _File | None:
     frame = pl.scan_parquet(stream)
     if not (names := column_names(frame.collect_schema().names())):
         return None
-    chunks = frame.collect_batches(chunk_size=max(1024, _PARQUET_CHUNK_CELLS // len(names)))
-    return _File(names, True, (_tidy(chunk) for chunk in chunks))
+
+    def chunks() -> Iterator[pl.DataFrame]:
+        rows = frame.select(pl.len()).collect().item()
+        for chunk in frame.collect_batches(
+            chunk_size=max(1024, _PARQUET_CHUNK_CELLS // len(names))
+        ):
+            rows -= chunk.height
+            yield _tidy(chunk)
+        if rows:  # Before 2.2, Polars ends its batches in silence where it panics.
+            raise PolarsError("its rows do not match their count")
+
+    return _File(names, True, chunks())
 
 
 def _open_text(
