@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import shardwright as sw
 
@@ -52,8 +53,8 @@ def test_an_example_learns(name):
 
 def test_the_reference_has_every_public_name():
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
-    model = sw.DistributedModelParallel
-    members = {name for name in vars(model) if name[0] != "_" and not hasattr(model.__base__, name)}
+    names = set(dir(sw.DistributedModelParallel)) - set(dir(torch.nn.Module))
+    members = {name for name in names if name[0] != "_"}
     assert {*sw.__all__, *members} - listed <= {"training"}
 
 

@@ -8,6 +8,7 @@ _NAMES_BY_MODULE = {
     "_checkpoint.loading": ["load"],
     "_checkpoint.saving": ["save"],
     "_checkpoint.serving": ["open_tables"],
+    "_compat.defaults": ["DistributedModelParallel", "EmbeddingShardingPlanner"],
     "_compat.env": ["ShardingEnv", "get_local_size"],
     "_compat.fused_params": ["EmbOptimType"],
     "_compat.layouts": ["ShardingType", "column_wise", "row_wise"],
@@ -51,9 +52,7 @@ _NAMES_BY_MODULE = {
     "_modules.collections": ["EmbeddingBagCollection", "EmbeddingCollection"],
     "_modules.configs": ["DataType", "EmbeddingBagConfig", "EmbeddingConfig", "PoolingType"],
     "_modules.optimizers": ["RowWiseAdagrad", "apply_optimizer_in_backward"],
-    "_model.parallel": ["DistributedModelParallel"],
     "_model.pipeline": ["TrainPipelineSparseDist"],
-    "_model.planner": ["EmbeddingShardingPlanner"],
     "_model.rebalancer": ["AutoRebalancer"],
     "_planning.settings": ["ParameterConstraints", "Topology"],
     "_model.quantizing": ["quantize"],
@@ -68,6 +67,8 @@ if TYPE_CHECKING:
     from shardwright._checkpoint.loading import load as load
     from shardwright._checkpoint.saving import save as save
     from shardwright._checkpoint.serving import open_tables as open_tables
+    from shardwright._compat.defaults import DistributedModelParallel as DistributedModelParallel
+    from shardwright._compat.defaults import EmbeddingShardingPlanner as EmbeddingShardingPlanner
     from shardwright._compat.env import ShardingEnv as ShardingEnv
     from shardwright._compat.env import get_local_size as get_local_size
     from shardwright._compat.fused_params import EmbOptimType as EmbOptimType
@@ -118,9 +119,7 @@ if TYPE_CHECKING:
     from shardwright._layout import grid_shard as grid_shard
     from shardwright._layout import table_row_wise as table_row_wise
     from shardwright._layout import table_wise as table_wise
-    from shardwright._model.parallel import DistributedModelParallel as DistributedModelParallel
     from shardwright._model.pipeline import TrainPipelineSparseDist as TrainPipelineSparseDist
-    from shardwright._model.planner import EmbeddingShardingPlanner as EmbeddingShardingPlanner
     from shardwright._model.quantizing import quantize as quantize
     from shardwright._model.rebalancer import AutoRebalancer as AutoRebalancer
     from shardwright._model.reports import ReshardReport as ReshardReport

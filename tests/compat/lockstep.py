@@ -31,9 +31,11 @@ def loss_of(output):
 class Lockstep:
     """`arguments(generator)` draws one rank's call. Every rank draws them all."""
 
-    def __init__(self, module, arguments, plan=None, sharders=None, optimizer=adagrad):
+    def __init__(self, module, arguments, plan=None, sharders=None, optimizer=adagrad, **options):
         self.plain, self.arguments = deepcopy(module), arguments
-        self.model = self.call = shard(module, plan, sharders=sharders or layer_sharders())
+        self.model = self.call = shard(
+            module, plan, sharders=sharders or layer_sharders(), **options
+        )
         self.dense = optimizer([{"params": list(self.model.parameters())}])
         self.whole = optimizer(self.plain.parameters())
         self.generator = torch.Generator().manual_seed(1)

@@ -235,3 +235,20 @@ def test_pytorchs_state_dict_helpers_are_still_refused():
     twins, ours, _ = deferred("mixed")
     with refused(twins.model, sw.ShardwrightError, r"fused_optimizer\.state_dict\(\)"):
         get_state_dict(twins.model, ours.fused)
+
+
+@pytest.mark.ranks(2)
+def test_the_models_zero_grad_drops_what_no_sync_added_up_without_deferral_too():
+    twins, *both = sides("mixed")
+    for side in both:
+        side.backward(0, everyone(), sync=False)
+        (twins.model if side.model is twins.model else side).zero_grad()
+        side.backward(1, everyone())
+        side.step()
+    twins.check()
+
+
+def test_the_fused_optimizer_has_only_an_optimizers_public_names():
+    ours = deferred("row_wise")[1]
+    added = set(dir(ours.fused)) - set(dir(ours.dense))
+    assert not [name for name in added if not name.startswith("_")]

@@ -1,5 +1,7 @@
 """Under `join()`, ranks have unequal numbers of batches, and train as one process would."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -220,7 +222,7 @@ def test_a_call_that_needs_every_ranks_own_state_is_refused(tmp_path):
 @pytest.mark.ranks(2)
 def test_a_dense_optimizer_that_would_fall_behind_draws_a_warning():
     ours = Ours(Twins("row_wise"))
-    with pytest.warns(UserWarning, match=r"Adam .* model\.join\(optimizer\)"), ours.model.join():
+    with pytest.warns(UserWarning, match=r"Adam .* model\.join\(optimizer"), ours.model.join():
         simple_epoch(ours, [0, 1])
 
 
@@ -234,3 +236,50 @@ def test_what_join_cannot_honour_is_refused_on_entry():
     model = Twins("row_wise", ddp_kwargs={"static_graph": True}).model
     with raises_on_all_ranks(sw.ShardwrightError, "static_graph"), model.join():
         pass
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("given", ["scheduler", "optimizer"])
+def test_a_scheduler_brings_its_optimizer_and_is_missed_if_left_out(given):
+    ours = Ours(Twins("row_wise"))
+    optimizer = torch.optim.SGD(ours.model.parameters(), lr=1 / 64)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with ours.model.join(scheduler if given == "scheduler" else optimizer):
+            for step in ours.steps([1, 3]):
+                ours.backward(step, [1, 3])
+                optimizer.step()
+                scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 1 / 512
+    missed = ["scheduler missed steps" in str(each.message) for each in caught]
+    assert missed == [True] * (given == "optimizer")
+
+
+@pytest.mark.ranks(2)
+def test_a_rebalancer_checks_at_the_same_steps_after_a_rank_was_idle():
+    twins, ours, plain = sides("row_wise")
+    rebalancer = sw.AutoRebalancer(twins.model, every=2)
+
+    def epoch(side, counts):
+        for step in side.steps(counts):
+            side.backward(step, counts)
+            side.step()
+            side.zero_grad()
+            if side is ours:
+                rebalancer.step()
+
+    run(twins, ours, plain, epoch, [1, 2], [2, 2])
+
+
+@pytest.mark.ranks(2)
+def test_an_idle_rank_is_sent_a_plan_in_any_form_or_says_why_not():
+    model = Twins("column_wise").model
+    columns = model.plan
+    model.reshard(plan_for(EVERY_KIND, "row_wise"))
+    with model.join():
+        if rank() == 1:
+            with pytest.raises(sw.BatchError, match=r"cannot be sent this call .*lambda"):
+                model.reshard({"user": lambda: 0})
+            model.reshard(columns.plan)
+    assert model.plan == columns

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -43,6 +43,8 @@ def stand_in(layer: Layer, path: str) -> StandIn:
 def _unsupported_option(layer: Layer) -> str | None:
     if type(layer._parameters.get("weight")) is not nn.Parameter:
         return "a weight that is computed, pruned or already distributed"
+    if _would_skip_its_own_reset(layer):
+        return "its own reset_parameters() and a weight on the meta device"
     if layer.max_norm is not None:
         return f"max_norm={layer.max_norm}"
     if layer.scale_grad_by_freq:
@@ -50,6 +52,13 @@ def _unsupported_option(layer: Layer) -> str | None:
     if isinstance(layer, nn.EmbeddingBag) and layer.mode not in ("sum", "mean"):
         return f'mode="{layer.mode}"'
     return None if layer.weight.dtype in _DATA_TYPES else f"dtype={layer.weight.dtype}"
+
+
+def _would_skip_its_own_reset(layer: Layer) -> bool:
+    """With other tensors on `meta` it is called for those, and raises if it sets the weight too."""
+    usual = nn.Embedding.reset_parameters, nn.EmbeddingBag.reset_parameters
+    on_meta = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if tensor.is_meta]
+    return type(layer).reset_parameters not in usual and layer.weight.is_meta and len(on_meta) == 1
 
 
 def sharded(layer: Layer) -> nn.Module:
@@ -98,6 +107,15 @@ class _ShardedLayer(ShardedCollection):
             load(*leading, keys, errors)
         unexpected_keys += [key for key in unused[0] if key in unused[1]]
 
+    def _is_bad(self, ids: torch.Tensor) -> torch.Tensor:
+        rows: int = self._configs[0].num_embeddings
+        return (ids < 0) | (ids.long() >= rows)
+
+    def _is_padding(self, ids: torch.Tensor) -> torch.Tensor:
+        """With on_bad_id="zero", a bad id reads row 0, and so is padding if that row is."""
+        is_padding = ids.long() == cast(int, self.padding_idx)
+        return is_padding | self._is_bad(ids) if self.padding_idx == 0 else is_padding
+
     def _rows(self, build_batch: Callable[[], KeyedJaggedTensor]) -> torch.Tensor:
         """What is wrong with the arguments goes through the engine, which tells every rank."""
         batch = attempt(build_batch)
@@ -116,14 +134,13 @@ class ShardedEmbedding(_ShardedLayer, nn.Embedding):  # type: ignore[override]  
 
         rows = self._rows(batch)
         if len(rows) < input.numel():  # on_bad_id="skip" has dropped some, whose places stay.
-            ids = input.reshape(-1).to(rows.device, torch.int64)
-            places = ((ids >= 0) & (ids < self._configs[0].num_embeddings)).nonzero()[:, 0]
-            rows = rows.new_zeros(len(ids), rows.shape[1]).index_copy(0, places, rows)
+            places = (~self._is_bad(input.reshape(-1))).nonzero()[:, 0].to(rows.device)
+            rows = rows.new_zeros(input.numel(), rows.shape[1]).index_copy(0, places, rows)
         rows = rows.view(*input.shape, rows.shape[1])
         if self.padding_idx is None or not rows.requires_grad:
             return rows
         # The padding row is read like any other, but gets no gradient.
-        is_padding = (input == self.padding_idx).to(rows.device).unsqueeze(-1)
+        is_padding = self._is_padding(input).to(rows.device).unsqueeze(-1)
         return torch.where(is_padding, rows.detach(), rows)
 
 
@@ -135,7 +152,9 @@ class ShardedEmbeddingBag(_ShardedLayer, nn.EmbeddingBag):  # type: ignore[overr
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return self._rows(lambda: self._batch(input, offsets, per_sample_weights))
+        rows = self._rows(lambda: self._batch(input, offsets, per_sample_weights))
+        has_spare_bag = self.padding_idx == 0 and self._is_bad(input).any()
+        return rows[:-1] if has_spare_bag else rows
 
     def _batch(self, input: Any, offsets: Any, weights: Any) -> KeyedJaggedTensor:
         ids = _checked_integers("input", input).reshape(-1)
@@ -149,11 +168,22 @@ class ShardedEmbeddingBag(_ShardedLayer, nn.EmbeddingBag):  # type: ignore[overr
         else:
             weights = weights.reshape(-1)
         if self.padding_idx is not None:
-            check_offsets(edges, len(ids))
-            kept = ids != self.padding_idx
-            edges = nn.functional.pad(kept.cumsum(0), (1, 0))[edges]
+            kept, edges = self._without_padding(ids, edges)
             ids, weights = ids[kept], None if weights is None else weights[kept]
         return KeyedJaggedTensor([_FEATURE], ids, weights, offsets=edges)
+
+    def _without_padding(
+        self, ids: torch.Tensor, edges: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The places of the ids to look up, and the edges of their bags."""
+        check_offsets(edges, len(ids))
+        is_kept = ~self._is_padding(ids)
+        kept, edges = is_kept.nonzero()[:, 0], nn.functional.pad(is_kept.cumsum(0), (1, 0))[edges]
+        # Bad ids that count as padding go in a spare bag, for the engine to refuse or to count.
+        if self.padding_idx == 0 and len(bad := self._is_bad(ids).nonzero()[:, 0]):
+            kept = torch.cat([kept, bad])
+            edges = nn.functional.pad(edges, (0, 1), value=len(kept))
+        return kept, edges
 
     def _edges(self, input: torch.Tensor, offsets: object) -> torch.Tensor:
         """Where each bag starts, and where the last ends."""

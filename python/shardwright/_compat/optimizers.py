@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwright._errors import ConfigError
+from shardwright._sharded.composite_optimizer import CompositeOptimizer, innermost
 from shardwright._sharded.declarations import join
 from shardwright._sharded.fused_optimizer import FusedOptimizer, refuse_scaler
 
@@ -21,14 +22,7 @@ def in_backward_optimizer_filter(
     return (pair for pair in named_parameters if hasattr(pair[1], "_optimizer_classes") == include)
 
 
-def innermost(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizers that own its groups and state."""
-    if not isinstance(optimizer, _Wrapper):
-        return [optimizer]
-    return [inner for part in optimizer._parts for inner in innermost(part)]
-
-
-class _Wrapper(Optimizer):
+class _Wrapper(CompositeOptimizer):
     """It reads groups and state from its parts each time, since a load replaces theirs."""
 
     def __init__(self, parts: list[Optimizer]) -> None:
@@ -123,7 +117,7 @@ class CombinedOptimizer(_Wrapper):
     def _step_supports_amp_scaling(self) -> bool:
         """So that `step` can refuse."""
         parts = innermost(self)
-        return any(isinstance(p, FusedOptimizer) and p.updates_in_backward() for p in parts)
+        return any(isinstance(p, FusedOptimizer) and p._updates_in_backward() for p in parts)
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         refuse_scaler(self)

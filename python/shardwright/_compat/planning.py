@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
+from shardwright._compat.defaults import EmbeddingShardingPlanner
 from shardwright._compat.env import get_local_size, job_size
 from shardwright._compat.sharders import (
     EmbeddingBagSharder,
@@ -14,7 +15,6 @@ from shardwright._compat.sharders import (
 )
 from shardwright._errors import PlanError
 from shardwright._layout import Layout, Recipe
-from shardwright._model.planner import EmbeddingShardingPlanner
 from shardwright._planning.settings import ParameterConstraints, Topology
 
 

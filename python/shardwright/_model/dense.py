@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwright._errors import PlanError
+from shardwright._errors import ConfigError, PlanError
 from shardwright._sharded.wire import group_for
 
 _UNSET_BYTE = 0xA5
@@ -89,6 +89,17 @@ def dense_digest(root: nn.Module) -> int:
         for tensor in _tensors(root).values()
     ]
     return zlib.crc32(repr(forms).encode())
+
+
+def refuse_thawed(frozen: Mapping[str, nn.Parameter]) -> None:
+    """DDP never averages what was frozen when it was built, so the ranks would drift apart."""
+    for name, parameter in frozen.items():
+        if parameter.requires_grad:
+            raise ConfigError(
+                f'the dense parameter "{name}" was frozen when the model was sharded, so the ranks '
+                "cannot average its gradient. Freeze it after sharding instead, with "
+                'ddp_kwargs={"find_unused_parameters": True}.'
+            )
 
 
 def broadcast(tensors: Iterable[torch.Tensor], group: dist.ProcessGroup, source: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -12,11 +12,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwright._compat.sharders import get_default_sharders
 from shardwright._errors import ConfigError, PlanError, ShardwrightError, attempt
 from shardwright._layout import ShardingPlan
 from shardwright._model import trees
-from shardwright._model.dense import dense_digest, replicate
+from shardwright._model.dense import dense_digest, refuse_thawed, replicate
 from shardwright._model.join.context import Join
 from shardwright._model.join.idle import IdleRank, forward_of_the_model
 from shardwright._model.moves import Pace, ReshardHandle
@@ -56,6 +55,8 @@ class DistributedModelParallel(nn.Module):
     """
 
     _root: nn.Module
+    _default_sharders: Callable[[], Sequence[Sharder]]
+    """Set by the public subclass, in `_compat`."""
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class DistributedModelParallel(nn.Module):
     ) -> None:
         super().__init__()
         self._sharders: list[Sharder] = list(
-            get_default_sharders() if sharders is None else sharders
+            self._default_sharders() if sharders is None else sharders
         )
         self._world = World(env, timeout)
         self._options = Options(plan, self._sharders, device, on_bad_id, wire_dtype, ssd_dir)
@@ -83,6 +84,9 @@ class DistributedModelParallel(nn.Module):
         if defer_update:
             self._engine.defer_updates(root.parameters())
         self._join: Join | None = None
+        self._counts: list[object] = []
+        """Those of its rebalancers, which catch up after `join()`."""
+        self._unaveraged: dict[str, nn.Parameter] = {}
         self._ddp_kwargs = dict(ddp_kwargs or {})
         self._ddp: DistributedDataParallel | None
         self._ddp_may_block = False
@@ -127,6 +131,7 @@ class DistributedModelParallel(nn.Module):
                 )
             vars(self)["_ddp"] = replicate(self._root, self._world.group, self._ddp_kwargs)
             self._ddp_may_block, self._steps_before_ddp = self._ddp is not None, self._engine.steps
+            self._unaveraged = {n: p for n, p in self.named_parameters() if not p.requires_grad}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         syncs = self._before_forward()
@@ -139,6 +144,8 @@ class DistributedModelParallel(nn.Module):
         recorder = self._engine.recorder
         if self._ddp is not None and (error := recorder.abandoned) is not None:
             raise type(error)(f"an earlier backward pass failed, and DDP cannot go on: {error}")
+        if torch.is_grad_enabled():
+            refuse_thawed(self._unaveraged)
         syncs = recorder.begin_forward()
         if (
             self._ddp_may_block
@@ -181,6 +188,7 @@ class DistributedModelParallel(nn.Module):
         """
         if self._join is not None:
             raise ConfigError("join() is already open.")
+        stateful = (*stateful, *self._counts)
         self._join = Join(self._root, self._engine, self._world, self._ddp, stateful)
         try:
             with self._join.running(
@@ -192,7 +200,7 @@ class DistributedModelParallel(nn.Module):
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Clips tables and dense part by the 2-norm of all their gradients, and returns it."""
-        if self._engine.optimizer.deferred is None:
+        if self._engine.optimizer._deferred is None:
             raise ConfigError(
                 "clip_grad_norm_ needs DistributedModelParallel(..., defer_update=True). Without "
                 "it, backward() has already updated the tables."
@@ -202,7 +210,8 @@ class DistributedModelParallel(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        if self._engine.optimizer.deferred is not None:
+        self._engine.recorder.drop_held()
+        if self._engine.optimizer._deferred is not None:
             self._engine.optimizer.zero_grad()
 
     def read_rows(self, table: str, ids: torch.Tensor | Sequence[int]) -> torch.Tensor:
@@ -304,14 +313,14 @@ class DistributedModelParallel(nn.Module):
         def gather(array: TableArray) -> torch.Tensor | None:
             return array.gather(receives=True, rank0_only=False)
 
-        return self._engine.optimizer.table_states(gather)
+        return self._engine.optimizer._table_states(gather)
 
     def load_full_optimizer_state_dict(self, state_dict: Mapping[str, Mapping[str, Any]]) -> None:
         """Collective. Loads what `full_optimizer_state_dict` gave, under any plan."""
         optimizer = self._engine.optimizer
-        problem = attempt(lambda: optimizer.check_table_states(state_dict))
+        problem = attempt(lambda: optimizer._check_table_states(state_dict))
         self._engine.core.agree("loading optimizer state", problem or 0)
-        optimizer.load_table_states(state_dict)
+        optimizer._load_table_states(state_dict)
 
     # The user's model answers these, with its own hooks and overrides.
 

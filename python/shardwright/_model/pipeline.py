@@ -85,7 +85,7 @@ class TrainPipelineSparseDist:
             loss.sum().backward()
             if self._optimizer is not None:
                 self._optimizer.step()
-            if self._model._engine.optimizer.deferred is not None:
+            if self._model._engine.optimizer._deferred is not None:
                 self._model.fused_optimizer.step()  # Does nothing if the optimizer included it.
         return output
 

@@ -2,14 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import torch.distributed as dist
 from torch import nn
 
 from shardwright import _core
-from shardwright._compat.sharders import get_default_sharders
 from shardwright._errors import ConfigError, PlanError, attempt
 from shardwright._layout import ShardingPlan, decode_report
 from shardwright._model.parallel import DistributedModelParallel, uncompiled
@@ -44,6 +43,9 @@ class EmbeddingShardingPlanner:
         horizon: The steps within which a move must win back its pause.
         min_gain: The least part of a step that a move must save.
     """
+
+    _default_sharders: Callable[[], Sequence[Sharder]]
+    """Set by the public subclass, in `_compat`."""
 
     def __init__(
         self,
@@ -118,7 +120,7 @@ class EmbeddingShardingPlanner:
         current: Mapping[str, Any] | None,
         group: dist.ProcessGroup | None = None,
     ) -> ShardingPlan:
-        survey = Survey(module, list(get_default_sharders() if sharders is None else sharders))
+        survey = Survey(module, list(self._default_sharders() if sharders is None else sharders))
         declarations, weights = survey.declarations, set(map(id, survey.weights))
         constraints = self._constraints_by_table(declarations)
         dense = (parameter for parameter in module.parameters() if id(parameter) not in weights)

@@ -1,6 +1,8 @@
 """`AutoRebalancer`: measures, plans and moves while a job trains."""
 
 import logging
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from shardwright._errors import ConfigError, PlanError
 from shardwright._layout import ShardingPlan
@@ -18,6 +20,22 @@ _MIN_GAIN = 0.1
 # A burst that lasts for one check is not worth a move.
 _CHECKS_IN_A_ROW = 2
 _TABLES_LOGGED = 5
+
+
+@dataclass
+class RebalancerCounts:
+    """They must be the same on every rank, so one that was idle under `join()` takes another's."""
+
+    steps: int = 0
+    checks_in_a_row: int = 0
+    patience: int = _CHECKS_IN_A_ROW
+    last_move: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
 class AutoRebalancer:
@@ -49,14 +67,13 @@ class AutoRebalancer:
         self._model, self._bytes_per_step = model, bytes_per_step
         self._every = whole_number("every", every, least=1)
         self._planner = planner or EmbeddingShardingPlanner(min_gain=_MIN_GAIN)
-        self._steps = self._checks_in_a_row = 0
-        self._patience = _CHECKS_IN_A_ROW
-        self._last_move: int | None = None
+        self._counts = RebalancerCounts()
+        model._counts.append(self._counts)
 
     def step(self) -> ReshardHandle | None:
         """Collective. Call it after each training step. Returns the move, if it starts one."""
-        self._steps += 1
-        if self._steps % self._every or self._model._engine.core.is_moving():
+        self._counts.steps += 1
+        if self._counts.steps % self._every or self._model._engine.core.is_moving():
             return None
         try:
             plan = self._planner.plan(self._model)
@@ -68,29 +85,29 @@ class AutoRebalancer:
         return self._consider(plan)
 
     def _consider(self, plan: ShardingPlan) -> ReshardHandle | None:
-        estimate = plan.estimate
+        estimate, counts = plan.estimate, self._counts
         if estimate is None or estimate.move is None or not estimate.move.tables:
-            self._checks_in_a_row = 0
+            counts.checks_in_a_row = 0
             self._log(logging.DEBUG, "the plan stays: no move would pay.")
             return None
-        since = None if self._last_move is None else self._steps - self._last_move
+        since = None if counts.last_move is None else counts.steps - counts.last_move
         is_soon = (
-            since is not None and since < self._planner._horizon + self._patience * self._every
+            since is not None and since < self._planner._horizon + counts.patience * self._every
         )
         if not is_soon:
-            self._patience = _CHECKS_IN_A_ROW
-        self._checks_in_a_row += 1
-        if self._checks_in_a_row < self._patience:
+            counts.patience = _CHECKS_IN_A_ROW
+        counts.checks_in_a_row += 1
+        if counts.checks_in_a_row < counts.patience:
             self._log(logging.DEBUG, "a move would pay, if this traffic lasts.")
             return None
-        self._patience *= 2 if is_soon else 1
-        self._checks_in_a_row, self._last_move = 0, self._steps
+        counts.patience *= 2 if is_soon else 1
+        counts.checks_in_a_row, counts.last_move = 0, counts.steps
         self._log(logging.INFO, _why(estimate, estimate.move))
         return self._model.begin_reshard(plan, bytes_per_step=self._bytes_per_step)
 
     def _log(self, level: int, message: str) -> None:
         if self._model._engine.rank == 0:
-            logger.log(level, "Rebalancer, step %d: %s", self._steps, message)
+            logger.log(level, "Rebalancer, step %d: %s", self._counts.steps, message)
 
 
 def _why(estimate: Estimate, move: MoveEstimate) -> str:

@@ -12,6 +12,7 @@ from torch import nn
 
 from shardwright._errors import ConfigError, PlanError, attempt
 from shardwright._layout import ShardingPlan
+from shardwright._model import trees
 from shardwright._model.dense import materialize
 from shardwright._model.options import Options
 from shardwright._model.starting import Blueprint, start_engine
@@ -21,6 +22,7 @@ from shardwright._modules.base import _Collection
 from shardwright._modules.quantized import SCALE_KEY
 from shardwright._sharded.collections import ShardedCollection
 from shardwright._sharded.engine import Engine
+from shardwright._sharded.freezing import extend_requires_grad
 from shardwright._sharded.sharders import Sharder, sharder_for
 
 
@@ -56,11 +58,14 @@ def shard(
 ) -> tuple[nn.Module, Engine, list[ShardedModule]]:
     """Collective. Either every rank raises and keeps its model as it was, or none does."""
     survey, engine = _build_engine(root, world, options)
+    _alive = list(root.modules())  # So that their ids stay theirs.
     with _restored_on_error(root):
         outcome = attempt(lambda: _replace_modules(root, survey, engine, world.env))
         problem = outcome if isinstance(outcome, str) else 0
         engine.core.agree("the sharders' work", problem, PlanError)
     root, modules = cast(tuple[nn.Module, list[ShardedModule]], outcome)
+    _replace_aliases(root, survey, modules)
+    extend_requires_grad(root)
     for parameter in (*survey.weights, *root.parameters()):
         vars(parameter)["_shardwright_sharded"] = True
     _warn_of_default_optimizer(engine)
@@ -138,6 +143,18 @@ def _replace_modules(
             module._configs, module._features = declared._configs, declared._features
             module._bind(engine, index)
     return root, list(replacements.values())
+
+
+def _replace_aliases(root: nn.Module, survey: Survey, modules: list[ShardedModule]) -> None:
+    """A module may keep its tables in a plain list or dict too, where they would never train."""
+    new: dict[int, nn.Module] = {
+        m._original_id: m for m in root.modules() if isinstance(m, ShardedCollection)
+    }
+    for (_, original, _), taken in zip(survey.taken, modules, strict=True):
+        if id(original) in new:
+            new[id(original)] = taken.module
+    for module in root.modules():
+        trees.replace(vars(module), new)
 
 
 def _is_sharded(module: object, survey: Survey) -> bool:

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardwright._errors import ConfigError, PlanError
 from shardwright._limits import check_table_count
 from shardwright._modules.base import _Collection
 from shardwright._modules.optimizers import recorded_options
-from shardwright._sharded.collections import ShardedCollection
+from shardwright._sharded.collections import ADVICE_ON_HOOKS, ShardedCollection
 from shardwright._sharded.declarations import Declarations, join
 from shardwright._sharded.sharders import Sharder, sharder_for
 
@@ -54,13 +55,20 @@ class Survey:
         return {t.key if uses[t.config.name] > 1 else t.config.name: i for i, t in tables.items()}
 
     def _check_parameters(self, root: nn.Module) -> None:
-        holders = Counter(id(p) for module in root.modules() for p in module.parameters(False))
+        holders = Counter(
+            _memory_of(p) for module in root.modules() for p in module.parameters(False)
+        )
         for table, weight in zip(self.declarations.tables, self.weights, strict=True):
-            if holders[id(weight)] > 1:
+            if holders[_memory_of(weight)] > 1:
                 raise PlanError(
                     f'the weight of table "{table.key}" is tied to another layer, which a sharded '
                     "table cannot be. To share a table, give it several feature_names. To keep a "
                     "PyTorch layer dense, list it in its sharder's exclude."
+                )
+            if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+                raise PlanError(
+                    f'the weight of table "{table.key}" has a gradient hook, which a sharded table '
+                    f"would never call. {ADVICE_ON_HOOKS}"
                 )
         tables = set(map(id, self.weights))
         for name, parameter in root.named_parameters():
@@ -72,6 +80,13 @@ class Survey:
                     "so nothing would update it. Give it to an ordinary optimizer, or pass a "
                     "sharder for its module."
                 )
+
+
+def _memory_of(weight: torch.Tensor) -> object:
+    """The same for two that train as one, as after `a.weight.data = b.weight.data`."""
+    is_plain = type(weight) is nn.Parameter and weight.layout is torch.strided
+    address = weight.data_ptr() if is_plain and weight.requires_grad else 0
+    return (weight.device, address) if address else id(weight)
 
 
 def _taken_modules(

@@ -1,9 +1,10 @@
 """Finds things inside the structures that users pass and return."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,12 +16,27 @@ Path = tuple[object, ...]
 
 # Not data, and the way to a great deal that is not this value's.
 _OPAQUE = (torch.Tensor, nn.Module, type, ModuleType)
+_SCALARS = (str, int, float)
 _MAX_DEPTH = 12
 
 
 def find(value: object, wanted: type[T]) -> Iterator[tuple[Path, T]]:
     """Each `wanted` within tuples, lists, dicts, dataclasses and other objects, with its path."""
     return _find(value, wanted, (), set())
+
+
+def replace(value: Any, new: Mapping[int, object], seen: set[int] | None = None) -> Any:
+    """Swaps objects for `new[id(object)]` within lists and dicts, in place, and plain tuples."""
+    seen = set() if seen is None else seen
+    if type(value) is tuple:
+        items = tuple(replace(item, new, seen) for item in value)
+        return value if all(map(operator.is_, items, value)) else items
+    if isinstance(value, list | dict) and id(value) not in seen:
+        seen.add(id(value))
+        for key, item in list(value.items()) if isinstance(value, dict) else enumerate(value):
+            if not isinstance(item, _SCALARS) and (other := replace(item, new, seen)) is not item:
+                value[key] = other
+    return new.get(id(value), value)
 
 
 def _find(value: object, wanted: type[T], path: Path, seen: set[int]) -> Iterator[tuple[Path, T]]:

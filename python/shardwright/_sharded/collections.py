@@ -1,7 +1,7 @@
 """The two collections once sharded: thin adapters onto the model's engine."""
 
 from functools import cache
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
@@ -18,6 +18,8 @@ from shardwright._tensors.jagged import JaggedTensor
 from shardwright._tensors.keyed import KeyedTensor
 from shardwright._tensors.keyed_jagged import KeyedJaggedTensor
 from shardwright._tensors.sharded_table import ShardedTable
+
+ADVICE_ON_HOOKS = "Its gradient is never a tensor, so put the hook on the look-up's output."
 
 
 class _Weight(ShardedTable):
@@ -36,6 +38,23 @@ class _Weight(ShardedTable):
     def requires_grad_(self, mode: bool = True) -> Self:
         self.requires_grad = mode
         return self
+
+    # Each read of `weight` makes a new tensor, on which these would do nothing.
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        raise ShardwrightError(
+            "a sharded table's data cannot be set. Use the model's write_rows or load_state_dict."
+        )
+
+    def register_hook(self, hook: object) -> NoReturn:
+        raise ShardwrightError(f"a sharded table takes no hook. {ADVICE_ON_HOOKS}")
+
+    register_post_accumulate_grad_hook = register_hook
 
 
 class _Table(nn.Module):
@@ -161,7 +180,9 @@ class ShardedEmbeddingCollection(ShardedCollection, EmbeddingCollection):
 def set_tables_trainable(module: nn.Module, trainable: bool) -> None:
     """`Module.requires_grad_` reaches only parameters, which sharded tables are not."""
     for inner in module.modules():
-        if isinstance(inner, ShardedCollection) and inner._engine is not None:
+        if isinstance(inner, _Table):
+            inner.requires_grad_(trainable)
+        elif isinstance(inner, ShardedCollection) and inner._engine is not None:
             for config in inner._configs:
                 inner._table(config).requires_grad_(trainable)
 

@@ -69,7 +69,7 @@ class Engine:
 
     def defer_updates(self, dense: Iterable[nn.Parameter]) -> None:
         handles = [table.handle for table in self.declarations.tables]
-        self.optimizer.deferred = DeferredUpdate(
+        self.optimizer._deferred = DeferredUpdate(
             self.control, self.cue, self.recorder, handles, dense
         )
 
@@ -120,10 +120,10 @@ class Engine:
             ]
         )
         with self.cue("backward"):
-            if self.optimizer.deferred is None:
+            if self.optimizer._deferred is None:
                 self.core.backward(arrays, self.optimizer.param_groups)
             else:
-                self.optimizer.deferred.hold(arrays, self.optimizer.param_groups)
+                self.optimizer._deferred.hold(arrays, self.optimizer.param_groups)
         self.steps += 1
 
 

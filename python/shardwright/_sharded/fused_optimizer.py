@@ -29,7 +29,7 @@ def refuse_scaler(optimizer: Optimizer) -> None:
 class FusedOptimizer(Optimizer):
     """One param group for each table, the same on every rank. Each update reads it anew."""
 
-    deferred: DeferredUpdate | None = None
+    _deferred: DeferredUpdate | None = None
 
     def __init__(
         self,
@@ -51,11 +51,11 @@ class FusedOptimizer(Optimizer):
         # Or a scheduler warns that step() was not called, which no user needs to do.
         self._opt_called = True
 
-    def updates_in_backward(self) -> bool:
+    def _updates_in_backward(self) -> bool:
         tables = (group["params"][0] for group in self.param_groups)
-        return self.deferred is None and any(table.requires_grad for table in tables)
+        return self._deferred is None and any(table.requires_grad for table in tables)
 
-    _step_supports_amp_scaling = property(updates_in_backward)  # So that `step` can refuse.
+    _step_supports_amp_scaling = property(_updates_in_backward)  # So that `step` can refuse.
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         """With `defer_update=True`, collective: updates the tables and uses their gradients up.
@@ -65,14 +65,14 @@ class FusedOptimizer(Optimizer):
         refuse_scaler(self)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if self.deferred is not None:
-            self.deferred.step(self.param_groups)
+        if self._deferred is not None:
+            self._deferred.step(self.param_groups)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the tables' gradients, which they keep only with `defer_update=True`."""
-        if self.deferred is not None:
-            self.deferred.zero_grad()
+        if self._deferred is not None:
+            self._deferred.zero_grad()
         # PyTorch's state dict helpers first take a step on gradients of their own making. They
         # would go on to a bare KeyError, since tables are not among the model's parameters.
         if planted := [p for g in self.param_groups for p in g["params"] if p.grad is not None]:
@@ -84,17 +84,17 @@ class FusedOptimizer(Optimizer):
                 "optimizer only, and use fused_optimizer.state_dict() and load_state_dict()."
             )
 
-    def settings(self) -> tuple[Any, ...]:
-        """All that a rank's training loop may have changed here, for an idle rank to `adopt`."""
+    def _settings(self) -> tuple[Any, ...]:
+        """All that a rank's training loop may have changed here, for an idle rank to take."""
         groups = [{**g, "params": g["params"][0].requires_grad} for g in self.param_groups]
-        return groups, self.deferred and (self.deferred.norms, self.deferred.stand_ins())
+        return groups, self._deferred and (self._deferred.norms, self._deferred.stand_ins())
 
-    def adopt(self, settings: tuple[Any, ...]) -> None:
+    def _adopt(self, settings: tuple[Any, ...]) -> None:
         for group, given in zip(self.param_groups, settings[0], strict=True):
             group["params"][0].requires_grad = given["params"]
             group.update(given, params=group["params"])
-        if self.deferred is not None and settings[1] is not None:
-            self.deferred.adopt(*settings[1])
+        if self._deferred is not None and settings[1] is not None:
+            self._deferred.adopt(*settings[1])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_sealed"):
@@ -104,7 +104,7 @@ class FusedOptimizer(Optimizer):
         """No collective. State is a `ShardedTable` that aliases this rank's tiles."""
         groups = zip(self.param_groups, self._keys, strict=True)
         return {
-            "state": self.table_states(TableArray.sharded),
+            "state": self._table_states(TableArray.sharded),
             "param_groups": [{**group, "params": [key]} for group, key in groups],
         }
 
@@ -117,12 +117,12 @@ class FusedOptimizer(Optimizer):
                 raise ShardwrightError(
                     f'"{key}" is updated by {group["optimizer"]}, but the state dict has {found}.'
                 )
-        self.check_table_states(state_dict["state"])
-        self.load_table_states(state_dict["state"])
+        self._check_table_states(state_dict["state"])
+        self._load_table_states(state_dict["state"])
         for key, group in zip(self._keys, self.param_groups, strict=True):
             group.update(saved[key], params=group["params"], name=group["name"])
 
-    def table_states(self, read: Callable[[TableArray], Any]) -> TableStates:
+    def _table_states(self, read: Callable[[TableArray], Any]) -> TableStates:
         return {
             key: {
                 "step": torch.tensor(self._core.step(table), device="cpu"),
@@ -131,7 +131,7 @@ class FusedOptimizer(Optimizer):
             for table, (key, arrays) in enumerate(zip(self._keys, self._arrays, strict=True))
         }
 
-    def check_table_states(self, states: Mapping[str, Mapping[str, Any]]) -> None:
+    def _check_table_states(self, states: Mapping[str, Mapping[str, Any]]) -> None:
         if unknown := sorted(states.keys() - set(self._keys)):
             raise ShardwrightError(f'the optimizer state has "{unknown[0]}", which is not a table.')
         for key, arrays in zip(self._keys, self._arrays, strict=True):
@@ -148,8 +148,8 @@ class FusedOptimizer(Optimizer):
             for array in arrays:
                 array.check(state[array.name], f"{key}.{array.name}")
 
-    def load_table_states(self, states: Mapping[str, Mapping[str, Any]]) -> None:
-        """They must have passed `check_table_states`."""
+    def _load_table_states(self, states: Mapping[str, Mapping[str, Any]]) -> None:
+        """They must have passed `_check_table_states`."""
         for table, (key, arrays) in enumerate(zip(self._keys, self._arrays, strict=True)):
             for array in arrays:
                 array.load(states[key][array.name])

@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from shardwright._compat.optimizers import innermost
 from shardwright._errors import ConfigError
+from shardwright._sharded.composite_optimizer import CompositeOptimizer, innermost
 
 
 def unwrapped(stateful: Sequence[object]) -> list[object]:
-    """Checked, and with the parts of a combined optimizer in its place."""
+    """Checked, with each scheduler's optimizer, and with a combined optimizer's parts for it."""
     found: list[object] = []
     for item in stateful:
         usable = hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
@@ -24,7 +24,14 @@ def unwrapped(stateful: Sequence[object]) -> list[object]:
                 f"join() takes optimizers, schedulers and scalers, not a {type(item).__name__}."
             )
         found += innermost(item) if isinstance(item, Optimizer) else [item]
-    return found
+        found += _scheduled_by(item)
+    return list({id(item): item for item in found}.values())
+
+
+def _scheduled_by(item: object) -> list[Optimizer]:
+    """A scheduler's state lacks the learning rate in force, which is in these."""
+    optimizer = getattr(item, "optimizer", None)
+    return innermost(optimizer) if isinstance(optimizer, Optimizer) else []
 
 
 def state_of(item: Any) -> Any:
@@ -64,14 +71,25 @@ def from_bytes(data: bytes, device: torch.device) -> Any:
 def finding_forgotten(
     dense: Iterable[nn.Parameter], stateful: Sequence[object]
 ) -> Iterator[set[str]]:
-    """The kinds of optimizer that keep state for the dense part, and were not given to `join()`."""
+    """Names the dense part's optimizers and schedulers that need `join()`, but were not given."""
     given = (_parameters(item) for item in stateful if isinstance(item, Optimizer))
-    others = set(dense).difference(*given)
+    scheduled = (_parameters(part) for item in stateful for part in _scheduled_by(item))
+    every = set(dense)
+    others, unscheduled = every.difference(*given), every.difference(*scheduled)
+    first_rates: dict[int, float] = {}
     found: set[str] = set()
 
     def after_step(optimizer: Optimizer, *_: object) -> None:
+        if isinstance(optimizer, CompositeOptimizer):  # Its parts come here too.
+            return
         if any(state and parameter in others for parameter, state in optimizer.state.items()):
             found.add(type(optimizer).__name__)
+        for group in optimizer.param_groups:
+            # A scheduler leaves this key. One that steps between epochs needs no catching up.
+            if "initial_lr" in group and not unscheduled.isdisjoint(group["params"]):
+                rate = float(group["lr"])
+                if first_rates.setdefault(id(group), rate) != rate:
+                    found.add("scheduler")
 
     with register_optimizer_step_post_hook(after_step):
         yield found

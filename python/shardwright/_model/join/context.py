@@ -1,9 +1,12 @@
 """Cues idle ranks while this one is busy, serves once it is idle, and leaves all ranks equal."""
 
+import copyreg
+import io
 import pickle
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from types import MappingProxyType
 from typing import Any, cast
 
 import torch
@@ -79,9 +82,12 @@ class Join:
         """Called from within the engine, and only if some rank is idle."""
         cue, settings, reduction = self._engine.cue.current, None, None
         if cue is not None and cue[0] in ("backward", "step"):
-            settings = self._engine.optimizer.settings()
+            settings = self._engine.optimizer._settings()
             reduction = self._reductions and self._reductions.under_way()
-        return b"" if cue is None else pickle.dumps((*cue, settings, reduction))
+        if cue is None:
+            return b""
+        message = attempt(lambda: _pickled((*cue, settings, reduction)))
+        return _pickled(("refuse", (message,), None, None)) if isinstance(message, str) else message
 
     def _serve(self, idle: IdleRank) -> int:
         """Returns how many calls it served."""
@@ -94,7 +100,7 @@ class Join:
                     self._engine.core.agree("join(), with no batches left", 0)
                 name, arguments, settings, idle.reduction = pickle.loads(cue)
                 if settings is not None:
-                    self._engine.optimizer.adopt(settings)
+                    self._engine.optimizer._adopt(settings)
                 getattr(idle, name)(*arguments)
         return count
 
@@ -114,11 +120,11 @@ class Join:
         def export() -> bytes:
             carried = self._reductions and self._reductions.carried()
             states = [catching_up.state_of(item) for item in self._stateful]
-            return catching_up.to_bytes((engine.optimizer.settings(), carried, states, forgotten))
+            return catching_up.to_bytes((engine.optimizer._settings(), carried, states, forgotten))
 
         def adopt() -> None:
             settings, carried, states, kinds = catching_up.from_bytes(box[0], engine.device)
-            engine.optimizer.adopt(settings)
+            engine.optimizer._adopt(settings)
             if self._reductions is not None:
                 self._reductions.follow_zeroing(carried)
             for item, state in zip(self._stateful, states, strict=True):
@@ -136,12 +142,22 @@ class Join:
         for kind in sorted(forgotten):
             warnings.warn(
                 f"the dense part's {kind} missed steps on the ranks that ran out of batches, so "
-                "more training would make the ranks differ. Pass it: model.join(optimizer).",
+                "more training would make the ranks differ. Pass it, as in "
+                "model.join(optimizer, scheduler).",
                 stacklevel=7,
             )
 
 
 _END = "the end of join()"
+
+
+def _pickled(value: object) -> bytes:
+    pickler = pickle.Pickler(buffer := io.BytesIO())
+    # `plan.plan` is a read-only view, which pickle refuses.
+    views: dict[type, Any] = {MappingProxyType: lambda view: (dict, (dict(view),))}
+    pickler.dispatch_table = {**copyreg.dispatch_table, **views}
+    pickler.dump(value)
+    return buffer.getvalue()
 
 
 @contextmanager

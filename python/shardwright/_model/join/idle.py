@@ -34,6 +34,10 @@ class IdleRank:
         self.reduction: Carried | None = None
         """The one that DDP has begun on the busy ranks."""
 
+    def refuse(self, why: str) -> None:
+        """Raises on every rank, since no busy one is in this call."""
+        self._engine.core.agree(f"join(), and cannot be sent this call ({why.rstrip('.')})", 0)
+
     def forward(self, records_gradients: bool) -> None:
         self._engine.core.agree(forward_of_the_model(records_gradients), 0)
         if self._reductions is not None and records_gradients:
