@@ -94,6 +94,13 @@ def test_a_current_plan_stays_if_good_and_moves_if_not():
     assert plan_of(tables, current=bad, min_gain=0.9, **options).estimate.move.tables == []
 
 
+def test_a_move_that_memory_forces_says_so():
+    tables, current = collection((1_000_000, 64)), {"t0": sw.table_wise(0)}
+    assert "does not fit" not in plan_of(tables, current=current, batch_size=8192).to_html()
+    plan = plan_of(tables, current=current, topology={"ddr_cap": 200 << 20})
+    assert "The current plan does not fit. Moving 1 table" in plan.to_html()
+
+
 def test_a_planned_plan_is_an_ordinary_one():
     plan = plan_of(unsharded(EVERY_KIND, "meta"), 3)
     assert sw.ShardingPlan.from_json(plan.to_json()) == plan

@@ -19,7 +19,8 @@ from benchmarks.workload import Setup, Table, Traffic, make_batch, plan_of
 if TYPE_CHECKING:
     from benchmarks.systems.shardwright import Shardwright
 
-ROWS, TABLES, SAMPLES, BAG = 500_000, 2, 512, 40
+# One table, so that even bands are the right plan until the traffic shifts.
+ROWS, SAMPLES, BAG = 1_000_000, 512, 80
 # After the shift, this share of the ids falls in this part of the rows, all of them on rank 0.
 HOT_SHARE, HOT_PART = 0.98, 0.4
 EVERY = 20
@@ -33,7 +34,7 @@ def experiments() -> Iterator[Experiment]:
 
 
 def _run(settings: Settings, rows: Sequence[str]) -> Rows:
-    tables = [Table(f"t{index}", settings.size(ROWS), bag=BAG) for index in range(TABLES)]
+    tables = [Table("history", settings.size(ROWS), bag=BAG)]
     setup = Setup(tables, plan=plan_of(tables, "row_wise"), ranks=2, samples=settings.size(SAMPLES))
     with Team[Any](OURS, setup) as ours, Team[Any](OURS, setup) as fixed:
         for team in (ours, fixed):
@@ -78,7 +79,7 @@ def _fixed_layouts(tables: Sequence[Table]) -> dict[str, list[Any]]:
         "unmoved": [sw.row_wise()] * len(tables),
         "even_ids": [sw.row_wise(sizes=[half, rows - half])] * len(tables),
         "column_wise": [sw.column_wise()] * len(tables),
-        "table_wise": [sw.table_wise(index % 2) for index in range(len(tables))],
+        "table_wise": [sw.table_wise(0)] * len(tables),
     }
 
 

@@ -43,6 +43,7 @@ class Probe(NamedTuple):
 # The large ones are beyond any cache. Between them, they pay each cost in other proportions.
 _WIDE, _NARROW = Model(4, 300_000, 64), Model(4, 1_000_000, 8, "sgd")
 _SMALL, _MANY = Model(4, 1000, 128), Model(100, 1000, 16)
+_THIN = Model(2, 500_000, 16)
 _ALONE = Model(2, 100_000, 128, "adam", ranks=1)
 PROBES = (
     Probe(_WIDE, "table_wise", 8, 1),
@@ -52,6 +53,8 @@ PROBES = (
     Probe(_WIDE, "column_wise", 1024, 16),
     Probe(_NARROW, "table_wise", 1024, 48),
     Probe(_NARROW, "row_wise", 1024, 48),
+    Probe(_THIN, "table_wise", 1024, 32),
+    Probe(_THIN, "column_wise", 1024, 32),
     Probe(_SMALL, "table_wise", 4096, 1),
     Probe(_SMALL, "table_wise", 512, 64),
     Probe(_SMALL, "data_parallel", 4096, 1),

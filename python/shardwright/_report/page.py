@@ -9,7 +9,9 @@ from shardwright._report.estimate import Estimate, Json, RankEstimate, TableEsti
 # Past these, ranks are drawn as thin columns, and tables as small pictures with a tool tip.
 _MOST_RANKS_IN_ROWS = 16
 _MOST_TABLES_IN_FULL = 120
-# A picture is about 100 pixels high, so more than this could not be seen.
+# Thinner columns of many colours would blur into grey.
+_MOST_COLOURED_COLUMNS = 64
+# A picture is 80 pixels high, so more than this could not be seen.
 _MOST_PIECES = 48
 _GOLDEN_ANGLE = 137.508
 
@@ -89,7 +91,8 @@ def _chart(title: str, bars: list[tuple[float, str]], most: float, line: float, 
         )
         return f'<section>{heading}<div class="rows">{"".join(rows)}</div></section>'
     columns = (
-        f'<i title="rank {rank}: {label}" style="height:{percent(value)};{_colour(rank)}"></i>'
+        f'<i title="rank {rank}: {label}" style="height:{percent(value)};'
+        f'{_colour(rank if len(bars) <= _MOST_COLOURED_COLUMNS else 0)}"></i>'
         for rank, (value, label) in enumerate(bars)
     )
     axis = f"<span>rank 0</span><span>{min(bars)[1]} to {max(bars)[1]}</span>"
@@ -125,11 +128,12 @@ def _card(
     name: str, bands: list[Json], old: list[Json] | None, found: TableEstimate | None, in_full: bool
 ) -> str:
     pictures = _picture(bands) if old is None else f"{_picture(old)}<em>→</em>{_picture(bands)}"
-    facts, where = words.shape(bands), words.holders(bands)
+    facts, where = [words.shape(bands)], words.holders(bands)
     if found is not None:
-        facts += f" · {words.size(found.bytes)} · {words.milliseconds(found.step_ms)}"
+        facts += [words.size(found.bytes), words.milliseconds(found.step_ms)]
         where = f"{found.layout} on {where}"
-    lines = [facts, where, *([found.why] if found else [])]
+    unbroken = (fact.replace(" ", "\N{NO-BREAK SPACE}") for fact in facts)
+    lines = [" · ".join(unbroken), where, *([found.why] if found else [])]
     tip = escape("\n".join([name, *lines]))
     text = "".join(f"<p>{escape(line)}</p>" for line in lines) if in_full else ""
     return (

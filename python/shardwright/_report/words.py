@@ -50,9 +50,17 @@ def gap(estimate: Estimate) -> str:
 def move_summary(estimate: Estimate, move: MoveEstimate) -> str:
     if not move.tables:
         return "The current plan stays: no move would pay."
+    is_over = any(
+        used > rank.capacity.get(device, used)
+        for rank in move.ranks_before
+        for device, used in rank.devices.items()
+    )
+    seconds = move.seconds
+    pause = milliseconds(seconds * 1000) if seconds < 1 else f"{_three_digits(seconds)} s"
     return (
+        f"{'The current plan does not fit. ' * is_over}"
         f"Moving {counted(len(move.tables), 'table')} sends {size(move.bytes)} in about "
-        f"{milliseconds(move.seconds * 1000)}, and takes a step from "
+        f"{pause}, and takes a step from "
         f"{milliseconds(move.step_ms_before)} to {milliseconds(estimate.step_ms)}."
     )
 

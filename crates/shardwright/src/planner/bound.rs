@@ -2,7 +2,8 @@
 //!
 //! A step takes what all ranks share, and the most that any one rank serves. That is at least the
 //! average rank's time: each table's least cost over the ranks, summed. And if no rank serves for
-//! longer than some limit, no tile does, so a large table must pay for being cut.
+//! longer than some limit, no tile does, so a large table must pay for being cut. Rows that the
+//! model's device cannot hold pay for a slower one.
 
 use super::model::{Charge, Heat, Kernels, Load, Priced, Stretch, Width};
 use super::problem::Problem;
@@ -21,7 +22,8 @@ pub fn lower_bound_ns(problem: &Problem<'_>) -> f64 {
     pinned().flat_map(|bill| &bill.own).for_each(|(rank, load)| pinned_own[*rank] += load.ns);
     let settled = problem.fixed.ns + pinned().map(|bill| bill.shared.ns).sum::<f64>();
     let shared = settled + floors.iter().map(|floor| floor.cheapest(0.0).1).sum::<f64>();
-    let settled = settled + pinned_own.iter().sum::<f64>() / ranks as f64;
+    let served = pinned_own.iter().sum::<f64>() + spilling_ns(problem, &floors);
+    let settled = settled + served / ranks as f64;
     let capacity = problem.capacity.iter().map(|bytes| bytes.iter().sum::<f64>());
     let room = match problem.unlimited {
         true => f64::INFINITY,
@@ -43,6 +45,32 @@ pub fn lower_bound_ns(problem: &Problem<'_>) -> f64 {
         }
     }
     bound
+}
+
+/// What all ranks together lose if the rows that lose least for each byte leave the model's device.
+fn spilling_ns(problem: &Problem<'_>, floors: &[Floor<'_>]) -> f64 {
+    let slower = problem.devices[1..].iter().map(|&device| problem.rates.costs.kernels(device));
+    let Some(Kernels { row, row_byte, .. }) = slower.reduce(Kernels::least) else { return 0.0 };
+    let mut stretches = Vec::new();
+    for Floor { priced, kernels, .. } in floors {
+        for &Stretch { heat, .. } in priced.rows.stretches() {
+            let on = |kernels| priced.tile_with(kernels, heat, priced.whole, Device::Cpu).own.ns;
+            let bytes = heat.rows * priced.whole.row_bytes;
+            let loss = on(Kernels { row, row_byte, ..*kernels }) - on(*kernels);
+            stretches.push((loss / bytes, bytes));
+        }
+    }
+    stretches.sort_by(|a, b| b.0.total_cmp(&a.0));
+
+    let (home, pins) = (problem.home() as usize, problem.pins());
+    let free = |&rank: &usize| (problem.capacity[rank][home] - pins.of(rank).bytes[home]).max(0.0);
+    let mut room: f64 = problem.open.iter().map(free).sum();
+    let lost = |(loss, bytes): (f64, f64)| {
+        let kept = bytes.min(room);
+        room -= kept;
+        loss * (bytes - kept)
+    };
+    stretches.into_iter().map(lost).sum()
 }
 
 /// The least that one table adds to the average rank, on a device as good as any at everything.

@@ -195,6 +195,13 @@ impl<'a> Problem<'a> {
         (between_ranks, handled.into_iter().max().unwrap_or(0) as f64 * self.rates.move_byte)
     }
 
+    /// With only the pinned tables placed.
+    pub fn pins(&self) -> Ledger {
+        let mut pins = Ledger::new(self.fixed, self.world.size);
+        self.entries.iter().flat_map(|e| &e.pinned).for_each(|pinned| pins.add(&pinned.bill));
+        pins
+    }
+
     /// The average rank's load, with each table that is not pinned in one tile.
     pub fn plain_load(&self) -> Load {
         let charge = |e: &Entry<'_>| e.pinned.as_ref().map_or(e.whole, |pin| pin.bill.total());
@@ -227,8 +234,7 @@ impl<'a> Problem<'a> {
     fn keep_memory_even(&mut self) {
         let home = self.home() as usize;
         let even = self.plain_load().bytes[home] * EVEN_SHARES + EVEN_SLACK;
-        let mut pins = Ledger::new(self.fixed, self.world.size);
-        self.entries.iter().flat_map(|e| &e.pinned).for_each(|pinned| pins.add(&pinned.bill));
+        let pins = self.pins();
         let asking: f64 = self.entries.iter().map(|entry| entry.whole.shared.bytes[home]).sum();
         for (rank, bytes) in self.capacity.iter_mut().enumerate() {
             *bytes = [f64::INFINITY; Device::ALL.len()];

@@ -33,6 +33,8 @@ pub struct Costs {
     pub check_id: f64,
     /// For each id of a table that has several routes.
     pub split_id: f64,
+    /// For each distinct row of a tile that shares its rows' norms with the band's other tiles.
+    pub norm_row: f64,
     /// For each byte of a rank's outputs.
     pub output_byte: f64,
     /// For each byte sent within a host, at each end, packing included.
@@ -46,7 +48,8 @@ pub struct Costs {
     pub cuda: Kernels,
 }
 
-/// These and the host's other costs are one run of `shardwright calibrate` on 2 AMD EPYC cores.
+/// These and the host's other costs are one run of `shardwright calibrate` on 2 AMD EPYC cores,
+/// but for `norm_row`, which is the median of three on 2 Intel Xeon cores.
 const CPU: Kernels =
     Kernels { id: 14.5, id_byte: 0.045, bag_byte: 0.28, row: 100.0, row_byte: 0.33 };
 
@@ -67,6 +70,7 @@ impl Costs {
         segment: 1800.0,
         check_id: 4.8,
         split_id: 14.0,
+        norm_row: 27.0,
         output_byte: 0.25,
         host_byte: 0.64,
         network_byte: 1.0 / NETWORK_RATE,
@@ -84,25 +88,23 @@ impl Costs {
     };
 
     /// How many of them timing steps on one host can tell.
-    pub const MEASURABLE: usize = 12;
+    pub const MEASURABLE: usize = 13;
 
     pub fn measurable(&mut self) -> [&mut f64; Self::MEASURABLE] {
-        let Self { step, peer, segment, check_id, split_id, output_byte, host_byte, cpu, .. } =
-            self;
-        let Kernels { id, id_byte, bag_byte, row, row_byte } = cpu;
         [
-            step,
-            peer,
-            segment,
-            check_id,
-            split_id,
-            output_byte,
-            host_byte,
-            id,
-            id_byte,
-            bag_byte,
-            row,
-            row_byte,
+            &mut self.step,
+            &mut self.peer,
+            &mut self.segment,
+            &mut self.check_id,
+            &mut self.split_id,
+            &mut self.norm_row,
+            &mut self.output_byte,
+            &mut self.host_byte,
+            &mut self.cpu.id,
+            &mut self.cpu.id_byte,
+            &mut self.cpu.bag_byte,
+            &mut self.cpu.row,
+            &mut self.cpu.row_byte,
         ]
     }
 

@@ -114,6 +114,7 @@ impl<'a> Priced<'a> {
             // The gradients are summed once more, for norms that go to the band's other tiles.
             let norm_bytes = heat.on_all_ranks * WORD * (width.tiles - 1) as f64;
             serving += ranks * ids * each_id / 2.0 + 2.0 * norm_bytes * wire_byte;
+            serving += heat.on_all_ranks * costs.norm_row;
         }
         // The owner is at the other end for every rank but itself, and does not ask itself.
         serving += (ranks - 2.0).max(0.0) * asking;

@@ -17,6 +17,8 @@ pub enum Shedding {
     Tiles,
     /// A table's whole layout is made anew.
     Tables,
+    /// On every rank, the rows on slower devices, which then try the fastest first.
+    ColdRows,
 }
 
 pub fn loosen(problem: &Problem<'_>, from: &Solution, target: f64, how: Shedding) -> Vec<Start> {
@@ -29,12 +31,17 @@ pub fn loosen(problem: &Problem<'_>, from: &Solution, target: f64, how: Shedding
         let bands = placed.layout.bands().iter();
         let drained = bands.filter(|band| band.tiles.iter().any(|t| !problem.is_open(t.owner)));
         loose[table].extend(drained.map(|band| band.rows.clone()));
+        if how == Shedding::ColdRows && problem.entries[table].kinds.is_none() {
+            let cold = placed.layout.tiles().filter(|(_, tile)| tile.device != problem.home());
+            loose[table].extend(cold.map(|(band, _)| band.rows.clone()));
+        }
         if problem.entries[table].kinds.is_some() && !problem.admits(table, &placed.layout) {
             loose[table].push(0..problem.entries[table].priced.table.rows);
         }
         placed.bill.own.iter().for_each(|&(rank, load)| held[rank].push((table, load)));
     }
-    for &rank in &problem.open {
+    // What the cold rows leave behind is room enough.
+    for &rank in problem.open.iter().filter(|_| how != Shedding::ColdRows) {
         let mut shedder = Shedder { problem, from, rank, how, loose: &mut loose };
         shedder.shed(std::mem::take(&mut held[rank]), target);
     }
@@ -127,13 +134,14 @@ fn start(
     ranges.sort_by_key(|range| range.start);
     let (mut kept, mut loose) = (Vec::new(), Vec::new());
     for Band { rows, tiles } in placed.layout.bands() {
+        let device = if how == Shedding::ColdRows { problem.home() } else { tiles[0].device };
         let mut reached = rows.start;
         for range in ranges.iter().chain([&(rows.end..rows.end)]) {
             let [start, end] = [range.start, range.end].map(|edge| edge.clamp(reached, rows.end));
             kept.extend(
                 (reached < start).then(|| Band { rows: reached..start, tiles: tiles.clone() }),
             );
-            loose.extend(entry.priced.rows.slice(start..end).map(|part| (tiles[0].device, part)));
+            loose.extend(entry.priced.rows.slice(start..end).map(|part| (device, part)));
             reached = end;
         }
     }

@@ -44,7 +44,8 @@ impl<'a> Search<'a> {
     pub fn improve(&mut self, from: &Solution) {
         let problem = self.problem;
         let own = from.ledger.own.iter().map(|load| load.ns).sum();
-        let ways = [Shedding::Rows, Shedding::Tiles, Shedding::Tables];
+        let mut ways = vec![Shedding::Rows, Shedding::Tiles, Shedding::Tables];
+        ways.extend((problem.devices.len() > 1).then_some(Shedding::ColdRows));
         self.scan(own, &ways, |shedding, target, cost| {
             let starts = loosen(problem, from, target, shedding);
             pack(problem, &starts, target, (Order::Time, Fit::Loose), cost)

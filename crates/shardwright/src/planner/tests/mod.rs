@@ -191,6 +191,22 @@ fn what_does_not_fit_goes_to_slower_devices_coldest_first() {
 }
 
 #[test]
+fn plans_that_spill_are_sound_and_near_the_bound() {
+    let random = &mut SmallRng::seed_from_u64(6);
+    let mut gaps = Vec::new();
+    for _ in 0..40 {
+        let mut case = Case::random(random, 30, 8);
+        let even = Problem::new(&case.request()).unwrap().plain_load().total_bytes();
+        case.wishes.caps = [Some(even * random.random_range(0.4..1.0)), Some(1e15), None];
+        let Ok(report) = explain(&case.request()) else { continue };
+        assert_sound(&case, &report);
+        gaps.push(report.step_ms / report.lower_bound_ms);
+    }
+    gaps.sort_by(f64::total_cmp);
+    assert!(gaps.len() > 30 && gaps[gaps.len() / 2] < 1.1, "{gaps:?}");
+}
+
+#[test]
 fn links_between_hosts_slow_a_step() {
     let near = Case::new(&Vec::from_iter((1..=40).map(|step| (step * 20, 20.0))), 8);
     let far = Case { world: World { size: 8, ranks_per_host: 2 }, ..near.clone() };
