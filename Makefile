@@ -11,7 +11,7 @@ export UV_SYSTEM_CERTS := 1
 # Without cached bytecode, every process that a test starts compiles PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo dist test test-cuda-store test-oldest lint format
+.PHONY: build demo dist test test-rust test-cuda-store test-oldest lint lint-rust lint-python format
 
 build: $(EXTENSION)
 
@@ -22,11 +22,17 @@ demo: build
 dist: .venv/ready
 	rm -rf dist
 	$(BIN)/maturin build --release --sdist --out dist
+	cargo test --locked --package shardwright --doc
 	cargo package --locked --package shardwright --allow-dirty
 
-test: lint
-	cargo test --locked --package shardwright
+# Two at a time, since compiling the kernels keeps only one core busy.
+test:
+	$(MAKE) --jobs=2 test-rust lint-python lint-rust
 	$(BIN)/pytest
+
+# Only the library's: any other kind of test would compile the kernels once more.
+test-rust:
+	cargo test --locked --package shardwright --lib
 
 # The tests of sharded models again, with the cuda store on CPU tensors as their default device.
 test-cuda-store: build
@@ -41,10 +47,14 @@ test-oldest: dist
 	$(BIN)/uv pip install --quiet --python .venv-oldest --group test dist/*.whl
 	.venv-oldest/bin/pytest $(TESTS)
 
-lint: build
+lint: lint-rust lint-python
+
+lint-rust: .venv/ready
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	RUSTDOCFLAGS="--deny warnings" cargo doc --locked --package shardwright --no-deps
+
+lint-python: build
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

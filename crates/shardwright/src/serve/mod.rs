@@ -2,6 +2,8 @@
 
 mod array;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 

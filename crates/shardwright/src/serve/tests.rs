@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use safetensors::SafeTensors;
-use shardwright::{Bags, ElementType, Error, Pooling, Tables};
+
+use crate::{Bags, ElementType, Error, Pooling, Tables};
 
 fn stored(name: &str) -> PathBuf {
-    [env!("CARGO_MANIFEST_DIR"), "tests/formats", name].iter().collect()
+    [env!("CARGO_MANIFEST_DIR"), "../../tests/formats", name].iter().collect()
 }
 
 /// The 6 x 5 weights of table "user", as PyTorch held them.
