@@ -91,6 +91,38 @@ def test_its_own_output_serves_as_the_current_plan(run, tmp_path):
     assert "Step time, before" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
+def test_a_current_plan_of_another_job_is_refused_by_its_name(run, tmp_path):
+    path = tmp_path / "old.json"
+    on_4_ranks = run("--ranks", 4, "--json")
+    for content, tables, cause in [
+        (on_4_ranks, TABLES, "does not exist"),
+        (run("--ranks", 2, "--json"), [TABLES[0] | {"rows": 5}, *TABLES[1:]], "outside the table"),
+        (run("--ranks", 2, "--device", "cuda", "--json"), TABLES, "--device cuda"),
+        (json.dumps(TABLES), TABLES, "is not a plan"),
+        (json.dumps({"tables": TABLES}), TABLES, "not a plan"),
+    ]:
+        path.write_text(content)
+        said = run("--ranks", 2, "--current", path, tables=tables)
+        assert str(path) in said and cause in said
+
+
+def test_it_says_why_a_current_plan_that_lacks_a_table_shows_no_move(run, tmp_path, capsys):
+    old, listed = tmp_path / "old.json", tmp_path / "all.json"
+    old.write_text(run("--ranks", 2, "--json", tables=TABLES[:2]))
+    listed.write_text(json.dumps(TABLES))
+    assert main(["plan", str(listed), "--ranks", "2", "--current", str(old), "--json"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["move"] is None and "no table 'hour'" in printed.err
+
+
+def test_the_page_is_not_written_over_an_input(run, tmp_path):
+    old = tmp_path / "old.json"
+    old.write_text(run("--ranks", 2, "--json"))
+    for path in (old, tmp_path / "tables.json"):
+        assert "would write over" in run("--ranks", 2, "--current", old, "--html", path)
+        assert json.loads(path.read_text())["tables"]
+
+
 def test_what_does_not_fit_may_go_to_slower_devices(run):
     flags = ("--ranks", 2, "--device", "cuda", "--memory", "500MB")
     assert "--host-memory or --ssd" in run(*flags)
@@ -109,6 +141,10 @@ def test_what_does_not_fit_may_go_to_slower_devices(run):
         ((), [{"name": "a", "rows": 10**15, "dim": 4}], "past the limit"),
         ((), [{"name": "a", "rows": 5, "dim": 4, "pooling": -1}], "pooling is -1"),
         ((), [{"name": "a", "rows": 5, "dim": 4}] * 2, "'a' is taken"),
+        ((), [{"name": "a\ud800", "rows": 5, "dim": 4}], "must be some text"),
+        ((), [{"name": "a", "rows": 5, "dim": 4, "pooling_factor": 9}], "'pooling_factor'"),
+        ((), [{"name": "a", "rows": 5, "dim": 4, "Poling": 9}], "'Poling'"),
+        (("--memory", "999999PiB"), TABLES, "--memory: '999999PiB' is past the limit"),
         (("--memory", "lots"), TABLES, "not a size"),
         (("--memory", "1MiB"), TABLES, "do not fit"),
         (("--memory", "0"), TABLES, "do not fit"),

@@ -232,3 +232,27 @@ def test_the_rebalancer_ignores_a_burst_and_tires_of_traffic_that_swings():
     assert job.train(FIRST_FIFTH, 30, rebalancer) + job.train(ALL, 90, rebalancer) == []
     swings = [job.train(rows, 60, rebalancer) for rows in (FIRST_FIFTH, LAST_FIFTH) * 4]
     assert 1 <= sum(map(len, swings)) <= 3, swings
+
+
+@pytest.mark.ranks(2)
+def test_the_rebalancer_refuses_a_planner_for_another_model_before_any_step():
+    model = Job(sw.row_wise()).model
+    for options, cause in [
+        ({"topology": sw.Topology(3)}, "topology has 3 ranks"),
+        ({"constraints": {"u": sw.ParameterConstraints()}}, 'unknown table "u"'),
+    ]:
+        with pytest.raises(sw.ShardwrightError, match=cause):
+            sw.AutoRebalancer(model, planner=sw.EmbeddingShardingPlanner(**options))
+
+
+@pytest.mark.ranks(2)
+def test_a_check_that_finds_no_plan_ends_a_run_of_checks():
+    job = Job(sw.row_wise())
+    planner = sw.EmbeddingShardingPlanner(sw.Topology(2, ddr_cap=8 << 20), reserve=0, min_gain=0.02)
+    rebalancer = sw.AutoRebalancer(job.model, every=1, planner=planner)
+    assert job.train(FIRST_FIFTH, 1, rebalancer) == []
+    with mock.patch.object(logging.getLogger("shardwright"), "log") as log:
+        assert job.train(FIRST_FIFTH, 1, rebalancer, bag=100 * BAG) == []
+    assert [call.args[0] for call in log.call_args_list] == [logging.WARNING] * (rank() == 0)
+    job.train(FIRST_FIFTH, 150)  # The large batch fades.
+    assert job.train(FIRST_FIFTH, 2, rebalancer) == [2]

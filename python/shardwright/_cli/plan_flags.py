@@ -7,6 +7,7 @@ from pathlib import Path
 
 _OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 _PREFIXES = "KMGTP"
+_MOST_BYTES = 2**62
 
 
 def add_plan_flags(plan: ArgumentParser, positive: Callable[[str], int]) -> None:
@@ -73,4 +74,7 @@ def _size(text: str) -> int:
         raise ArgumentTypeError(f"{text!r} is not a size such as 80GiB, 500MB or 1048576")
     number, prefix, binary = match.groups()
     power = _PREFIXES.index(prefix) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
+    size = int(float(number) * (1024 if binary else 1000) ** power)
+    if size > _MOST_BYTES:
+        raise ArgumentTypeError(f"{text!r} is past the limit of 2^62 bytes")
+    return size

@@ -67,6 +67,8 @@ class AutoRebalancer:
         self._model, self._bytes_per_step = model, bytes_per_step
         self._every = whole_number("every", every, least=1)
         self._planner = planner or EmbeddingShardingPlanner(min_gain=_MIN_GAIN)
+        # A planner that does not suit the model fails now, not at the first check.
+        self._planner._replan(model)
         self._counts = RebalancerCounts()
         model._counts.append(self._counts)
 
@@ -80,6 +82,7 @@ class AutoRebalancer:
         except PlanError as error:
             if not str(error).startswith("the tables do not fit"):
                 raise
+            self._counts.checks_in_a_row = 0
             self._log(logging.WARNING, f"no plan was found, so nothing moves: {error}")
             return None
         return self._consider(plan)
