@@ -33,7 +33,10 @@ def _meshes(_world):
 def random_case(rng):
     """A shape that may be empty or a scalar's, its placements, and their mesh."""
     mesh = rng.choice(meshes())
-    shape = [rng.choice([0, 1, 1, 2, 3, 5, 7, 8, 13]) for _ in range(rng.randrange(4))]
+    sizes = [0, 1, 1, 2, 3, 5, 7, 8, 13]
+    if torch.__version__ < "2.14" and world_size() > 2:
+        sizes = [5, 7, 8, 13]  # PyTorch 2.9's own distribute_tensor fails to pad an empty shard.
+    shape = [rng.choice(sizes) for _ in range(rng.randrange(4))]
 
     def placement():
         if not shape or (draw := rng.random()) < 0.2:
@@ -46,6 +49,12 @@ def random_case(rng):
 
 def distributed(full, placements, mesh):
     """PyTorch cannot scatter an uneven strided shard, so there each rank cuts its own copy."""
+    placements = [  # PyTorch 2.9 drops the stride of a dimension that is counted from the end.
+        _StridedShard(each.dim % full.ndim, split_factor=each.split_factor)
+        if isinstance(each, _StridedShard)
+        else each
+        for each in placements
+    ]
     strided = any(isinstance(placement, _StridedShard) for placement in placements)
     return distribute_tensor(full, mesh, placements, src_data_rank=None if strided else 0)
 

@@ -1,6 +1,7 @@
 """Which part of a tensor a rank of a mesh holds, and DTensors made from that without talking."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import accumulate, product
 
 import torch
@@ -98,9 +99,24 @@ def _held(
             held[placement.dim] = [
                 kept
                 for group in range(groups)
-                for kept in _chunk(_chunk(ranges, group, groups), index, count)
+                for kept in (
+                    _chunk(ranges, group * count + index, groups * count)
+                    if groups > 1 and _strides_are_cut_at_once()
+                    else _chunk(_chunk(ranges, group, groups), index, count)
+                )
             ]
     return held
+
+
+@cache
+def _strides_are_cut_at_once() -> bool:
+    """PyTorch 2.9 cuts a strided shard's pieces in one go, and 2.14 group by group."""
+    if torch.__version__ >= "2.14":
+        return False
+    shards, _ = _StridedShard(0, split_factor=2)._split_tensor(
+        torch.empty(13), 2, with_padding=False
+    )
+    return len(shards[0]) == 4 + 4
 
 
 def _chunk(ranges: list[range], index: int, count: int) -> list[range]:
