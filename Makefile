@@ -18,10 +18,11 @@ build: $(EXTENSION)
 demo: build
 	$(BIN)/shardwright demo
 
-# The sdist, a wheel built from it, and the crate.
+# Not `maturin build --sdist`: its files have old dates, so cargo would reuse a stale build.
 dist: .venv/ready
 	rm -rf dist
-	$(BIN)/maturin build --release --sdist --out dist
+	$(BIN)/maturin sdist --out dist
+	$(BIN)/maturin build --release --out dist
 	cargo test --locked --package shardwright --doc
 	cargo package --locked --package shardwright --allow-dirty
 
