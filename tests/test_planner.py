@@ -53,6 +53,25 @@ def test_the_cap_that_a_shortage_suggests_is_enough_and_not_much_more():
         plan_of(tables, 3, topology={"ddr_cap": cap * 0.97})
 
 
+def test_tables_that_must_be_cut_by_rows_fit_where_even_bands_do():
+    tables = collection((100_000, 64), (100_000, 64), (10_000_000, 64), optimizer=torch.optim.SGD)
+    constraints = {f"t{index}": sw.ParameterConstraints(["row_wise"]) for index in range(3)}
+    plan = plan_of(tables, 8, topology={"ddr_cap": 489_600_000}, constraints=constraints, reserve=0)
+    assert all(len(set(owners(layout))) > 1 for layout in plan.values())
+    assert max(rank.bytes for rank in plan.estimate.ranks) <= 489_600_000
+
+
+def test_room_is_kept_for_a_table_that_must_be_replicated():
+    tables = collection((1, 3), (10**9, 1), (10**7, 3))
+    constraints = {
+        "t1": sw.ParameterConstraints(["row_wise"], pooling_factors=[1000]),
+        "t2": sw.ParameterConstraints(["data_parallel"], pooling_factors=[0]),
+    }
+    topology = {"compute_device": "cuda", "hbm_cap": 2_370_000_000}
+    plan = plan_of(tables, 8, topology=topology, constraints=constraints, reserve=0)
+    assert owners(plan["t2"]) == [sw.REPLICATED]
+
+
 def test_dense_parameters_take_room_from_tables():
     model = torch.nn.Sequential(collection((1_000_000, 64)))
     plan_of(model, 1, topology={"ddr_cap": 400 << 20})

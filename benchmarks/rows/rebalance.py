@@ -43,6 +43,8 @@ def _run(settings: Settings, rows: Sequence[str]) -> Rows:
                 raise Failed("the rebalancer moved before the traffic shifted")
         moves = ours.call(_train, STEPS_AFTER, shifted=True)[0]
         fixed.call(_train, STEPS_AFTER, shifted=True)
+        if not moves and not settings.smoke:
+            raise Failed("the rebalancer did not answer the shift")
 
         errors = [(a - b).abs().max() for a, b in zip(*map(_weights, (ours, fixed)), strict=True)]
         worst, note = float(max(errors)), "the largest difference from a run that never moved"

@@ -16,7 +16,7 @@ mod sketch;
 use bins::Fit;
 use pack::{Order, pack};
 use scan::Search;
-use sketch::{Start, sketch};
+use sketch::{Start, even_sketch, sketch};
 
 use super::problem::{Problem, Solution};
 use super::shortage;
@@ -48,8 +48,9 @@ pub fn anything_fits(problem: &Problem<'_>) -> bool {
 /// The first sketch that can be packed, with a plan made of it.
 fn roomy_sketch(problem: &Problem<'_>) -> Option<(Vec<Start>, Solution)> {
     let fills = &FILLS[..if problem.devices.len() > 1 { FILLS.len() } else { 1 }];
-    let sketches = fills.iter().flat_map(|&fill| [(fill, true), (fill, false)]);
-    sketches.map(|(fill, replicas)| sketch(problem, fill, replicas)).find_map(|starts| {
+    let ways = fills.iter().flat_map(|&fill| [(fill, true), (fill, false)]);
+    let sketches = ways.map(|(fill, replicas)| sketch(problem, fill, replicas));
+    sketches.chain(std::iter::once_with(|| even_sketch(problem, FILLS[0]))).find_map(|starts| {
         let packed =
             |fit| pack(problem, &starts, f64::INFINITY, (Order::Memory, fit), f64::INFINITY);
         let found = packed(Fit::Loose).or_else(|| packed(Fit::Tight))?;

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use crate::layout::{Band, Device, Owner, Tile};
+use crate::layout::{Band, Cut, Device, Owner, Recipe, Tile};
 use crate::planner::bound::Floor;
 use crate::planner::kinds::Kind;
 use crate::planner::model::{Charge, Heat, Rows, Stretch};
@@ -95,6 +95,26 @@ pub fn sketch(problem: &Problem<'_>, fill: f64, replicas: bool) -> Vec<Start> {
         }
     };
     entries.iter().zip(&hot).map(start).collect()
+}
+
+/// A last resort. A table that must be on several ranks finds none with room once others have filled
+/// them to the brim, so here each such table is spread evenly before any other is placed.
+pub fn even_sketch(problem: &Problem<'_>, fill: f64) -> Vec<Start> {
+    let ranks = Some(problem.open.iter().map(|&rank| rank as i64).collect());
+    let cut = Cut { ranks, ..Cut::default() };
+    let recipes = [Recipe::RowWise(cut.clone()), Recipe::ColumnWise(cut), Recipe::DataParallel {}];
+    let mut starts = sketch(problem, fill, false);
+    for (index, (entry, start)) in problem.entries.iter().zip(&mut starts).enumerate() {
+        if entry.pinned.is_none() && !entry.allows(Kind::TableWise) {
+            let resolve =
+                |r: &Recipe| r.resolve(entry.priced.table, problem.world, problem.home()).ok();
+            let mut layouts = recipes.iter().filter_map(resolve);
+            if let Some(layout) = layouts.find(|layout| problem.admits(index, layout)) {
+                *start = Start::settled(&problem.place(index, layout));
+            }
+        }
+    }
+    starts
 }
 
 /// Those that save most time for each byte, while there is memory to spare.
