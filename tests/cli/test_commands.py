@@ -46,7 +46,8 @@ def test_the_names_of_the_columns_do_not_change_the_result(small_run, alone, cli
 def test_workers_and_layouts_do_not_change_the_result(small_run, alone, plan_file):
     layouts = {
         30: "table_wise",
-        0: "data_parallel",
+        0: "column_wise",  # From whatever the planner chose.
+        2: "data_parallel",
         5: "row_wise",
         10: "column_wise",
         20: plan_file(),
@@ -56,8 +57,8 @@ def test_workers_and_layouts_do_not_change_the_result(small_run, alone, plan_fil
     assert result["loss"] == pytest.approx(alone["loss"], abs=1e-5)
     assert [reshard["step"] for reshard in result["reshards"]] == sorted(layouts)
     # Leaving a replicated layout moves nothing, as each rank has all of the rows.
-    assert [r["bytes_moved"] > 0 for r in result["reshards"]] == [True, False, True, True, True]
-    assert log.count("Before:") == log.count("After:") == 5
+    assert [r["bytes_moved"] > 0 for r in result["reshards"][1:]] == [True, False, True, True, True]
+    assert log.count("Before:") == log.count("After:") == 6
 
 
 def test_auto_leaves_a_poor_layout_and_keeps_a_good_one(small_run, alone, tmp_path, monkeypatch):
