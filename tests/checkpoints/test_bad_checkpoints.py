@@ -22,7 +22,7 @@ from support.checkpoints import (
     manifest_of,
     on_rank_zero,
 )
-from support.tables import ADAGRAD
+from support.tables import ADAGRAD, SGD, Table
 from support.twins import raises_on_all_ranks
 from support.world import is_last_rank, rank
 
@@ -296,3 +296,15 @@ def test_an_export_replaces_only_exports_and_what_killed_ones_left(tmp_path):
         fcntl.flock(live, fcntl.LOCK_EX)
         assert checkpoint.export(tmp_path) == checkpoint.export(tmp_path) == own
     assert sorted(os.listdir(tmp_path)) == [".partial-export-1", own.name, "saved"]
+
+
+def test_blocks_that_take_several_reads_load_whole_and_are_checked_to_their_ends(tmp_path):
+    tables = (Table("t", 300_000, 64, SGD),)  # Its 256 blocks have 300 kB each.
+    job, other = Job("table_wise", tables, "meta"), Job("row_wise", tables, "meta")
+    job.save(tmp_path)
+    other.load(tmp_path)
+    assert torch.equal(*(each.model.local_tiles("t")[0].weight for each in (job, other)))
+    flip(files_of(tmp_path)[0], 290_000)
+    with pytest.raises(sw.CheckpointError, match="fail their checksum") as caught:
+        other.load(tmp_path)
+    assert "partly" not in str(caught.value)

@@ -72,6 +72,14 @@ pub struct Placed {
     pub blocks: Range<usize>,
 }
 
+impl Placed {
+    /// The bytes of one of its blocks, from the end of the header.
+    pub fn block(&self, block: usize) -> Range<usize> {
+        let byte = |block| self.offset + self.spec.bytes().min(block * self.block_bytes);
+        byte(block)..byte(block + 1)
+    }
+}
+
 /// Lays tensors end to end.
 pub fn place(specs: impl Iterator<Item = TensorSpec>, block_bytes: usize) -> Vec<Placed> {
     let placed = specs.scan((0, 0), |next, spec| {

@@ -2,6 +2,7 @@
 //!
 //! Reading is a reshard with a file on one side: the saved tiles are intersected with the wanted.
 
+mod blocks;
 mod export;
 mod folder;
 mod header;
@@ -17,6 +18,7 @@ mod writer;
 use std::fmt::Display;
 use std::path::Path;
 
+pub use blocks::Block;
 pub use folder::Staging;
 pub use header::TensorSpec;
 pub use manifest::{FileEntry, Manifest, Object, Piece, SavedTable, Usage};

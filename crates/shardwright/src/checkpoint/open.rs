@@ -11,9 +11,8 @@ use super::manifest::Piece;
 use super::reader::CheckedFile;
 use super::{FileEntry, Manifest, fault, refusal};
 use crate::error::Result;
-use crate::layout::{Layout, Rect, intersections};
+use crate::layout::Layout;
 use crate::limits::MAX_MANIFEST_BYTES;
-use crate::memory::Matrix;
 use crate::tensor_file::{TensorFile, open_regular};
 
 pub const MANIFEST_FILE: &str = "manifest.json";
@@ -98,46 +97,6 @@ impl Checkpoint {
 
     pub(crate) fn pieces(&self, table: usize, array: usize) -> Vec<Piece> {
         self.manifest.tables[table].pieces((table, self.files.len()), &self.layouts[table], array)
-    }
-
-    /// Gives `take` each saved part of the wanted cells of an array, with the index of the
-    /// rectangle that it is part of. Only blocks with such cells are read, each of them once.
-    pub(crate) fn read(
-        &self,
-        pieces: &[Piece],
-        wanted: &[Rect],
-        scratch: &mut Vec<u8>,
-        mut take: impl FnMut(usize, Rect, Matrix<'_, u8>) -> Result<()>,
-    ) -> Result<()> {
-        let saved: Vec<_> = pieces.iter().map(|piece| piece.cells.clone()).collect();
-        let mut parts = Vec::new();
-        for (piece, target, shared) in intersections(&saved, wanted) {
-            let Piece { file, tensor, cells } = &pieces[piece];
-            let placed = self.file(*file)?.tensor_like(tensor)?;
-            let (rows, step) = (shared.within(cells).rows, placed.block_bytes / tensor.row_bytes());
-            let blocks = rows.start / step..rows.end.div_ceil(step);
-            parts.extend(blocks.map(|block| ((piece, block, step), target, shared.clone())));
-        }
-        parts.sort_by_key(|(block, ..)| *block);
-
-        for parts in parts.chunk_by(|a, b| a.0 == b.0) {
-            let (piece, block, step) = parts[0].0;
-            let Piece { file, tensor, cells } = &pieces[piece];
-            let file = self.file(*file)?;
-            let bytes = file.block(file.tensor(&tensor.name)?, block, scratch)?;
-            let values = Matrix::new(bytes, bytes.len() / tensor.row_bytes(), tensor.row_bytes());
-            let top = cells.rows.start + block * step;
-            let block = Rect { rows: top..top + values.rows(), columns: cells.columns.clone() };
-            for (_, target, shared) in parts {
-                let part = shared.intersection(&block).expect("the block was listed for it");
-                take(
-                    *target,
-                    part.clone(),
-                    values.cells(&part.within(&block), block.columns.len()),
-                )?;
-            }
-        }
-        Ok(())
     }
 
     /// Opens every file, and checks that it has the tensors that the manifest gives it.

@@ -5,12 +5,16 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::Xxh3Default;
 
 use super::header::{BLOCK_BYTES, Placed, TensorSpec, key, place};
 use super::{FileEntry, fault, refusal, seal};
 use crate::error::Result;
+use crate::ranges::steps;
 use crate::tensor_file::TensorFile;
+
+/// A block is read this much at a time, so that its checksum finds it in the cache.
+pub const SIP_BYTES: usize = 256 << 10;
 
 pub struct CheckedFile {
     pub path: PathBuf,
@@ -87,22 +91,32 @@ impl CheckedFile {
         block: usize,
         scratch: &'s mut Vec<u8>,
     ) -> Result<&'s [u8]> {
-        let start = block * tensor.block_bytes;
-        let bytes = tensor.block_bytes.min(tensor.spec.bytes() - start);
+        let bytes = tensor.block(block).len();
         let room = scratch.try_reserve_exact(bytes.saturating_sub(scratch.len()));
         room.map_err(|error| refusal(&self.path, "read")(error.into()))?;
         scratch.resize(bytes.max(scratch.len()), 0);
-        let (into, start) = (&mut scratch[..bytes], self.data_start + tensor.offset + start);
-        self.file.read_exact_at(into, start as u64).map_err(refusal(&self.path, "read"))?;
+        self.read_block(tensor, block, &mut scratch[..bytes])?;
+        Ok(&scratch[..bytes])
+    }
 
+    /// Reads and checks a block. If `into` is shorter, but has [`SIP_BYTES`], it is only checked.
+    pub fn read_block(&self, tensor: &Placed, block: usize, into: &mut [u8]) -> Result<()> {
+        let (within, mut hasher) = (tensor.block(block), Xxh3Default::new());
+        let place = self.data_start + within.start..self.data_start + within.end;
+        let keeps = into.len() >= place.len();
+        for sip in steps(place.clone(), SIP_BYTES) {
+            let into = &mut into[if keeps { sip.start - place.start } else { 0 }..][..sip.len()];
+            self.file.read_exact_at(into, sip.start as u64).map_err(refusal(&self.path, "read"))?;
+            hasher.update(into);
+        }
         let digits = (tensor.blocks.start + block) * seal::DIGITS;
         let listed = &self.block_checksums.as_bytes()[digits..digits + seal::DIGITS];
-        if seal::hex(xxh3_64(into)).as_bytes() != listed {
-            let (place, name) = (start..start + bytes, &tensor.spec.name);
+        if seal::hex(hasher.digest()).as_bytes() != listed {
+            let name = &tensor.spec.name;
             let cause = format!("was altered: bytes {place:?}, of {name:?}, fail their checksum");
             return Err(fault(&self.path, cause));
         }
-        Ok(into)
+        Ok(())
     }
 
     /// Gives each block of a tensor to `take`, in order.

@@ -78,8 +78,9 @@ fn any_rectangle_of_a_checkpoint_or_its_export_reads_back() {
                     let wanted = Rect { rows: within(table.rows, &mut random), columns };
                     let (pieces, mut seen) = (checkpoint.pieces(index, array), BTreeMap::new());
                     let wanted = std::slice::from_ref(&wanted);
-                    let read =
-                        checkpoint.read(&pieces, wanted, &mut Vec::new(), |_, part, rows| {
+                    for block in checkpoint.blocks(&pieces, wanted).unwrap() {
+                        block.check(&mut Vec::new()).unwrap();
+                        let read = block.read(&mut Vec::new(), |_, part, rows| {
                             let found: Vec<_> =
                                 (0..rows.rows()).flat_map(|r| rows.row(r)).copied().collect();
                             let cell_bytes = found.len() / part.elements();
@@ -89,7 +90,8 @@ fn any_rectangle_of_a_checkpoint_or_its_export_reads_back() {
                             }
                             Ok(())
                         });
-                    read.unwrap();
+                        read.unwrap();
+                    }
                     assert_eq!(seen.len(), wanted[0].elements());
                 }
             }

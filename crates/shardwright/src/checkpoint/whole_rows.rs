@@ -33,12 +33,13 @@ impl WholeRows<'_> {
         let wanted = [Rect { rows: rows.clone(), columns: spec.cells(&(0..columns)) }];
         let mut bytes = Buffer::new(rows.len() * spec.row_bytes(columns));
         let mut into = MatrixMut::new(&mut bytes, rows.len(), spec.row_bytes(columns));
-        self.checkpoint.read(pieces, &wanted, &mut self.scratch, |_, part, values| {
-            into.reborrow()
-                .cells(&part.within(&wanted[0]), wanted[0].columns.len())
-                .copy_from(values);
-            Ok(())
-        })?;
+        for block in self.checkpoint.blocks(pieces, &wanted)? {
+            block.read(&mut self.scratch, |_, part, values| {
+                let (part, per_row) = (part.within(&wanted[0]), wanted[0].columns.len());
+                into.reborrow().cells(&part, per_row).copy_from(values);
+                Ok(())
+            })?;
+        }
         Ok(bytes)
     }
 

@@ -6,10 +6,10 @@ use std::collections::HashMap;
 use serde::Serialize;
 
 use super::Engine;
-use crate::checkpoint::{Checkpoint, SavedTable};
+use crate::checkpoint::{Block, Checkpoint, SavedTable};
 use crate::digest::digest;
 use crate::error::{Error, Result, ensure};
-use crate::layout::Rect;
+use crate::layout::{Device, Rect};
 use crate::peers::Operation;
 use crate::store::Area;
 use crate::table::{Optimizer, Table};
@@ -93,23 +93,37 @@ impl Engine {
             for array in 0..(Table { optimizer, ..spec.clone() }).arrays().len() {
                 let areas = self.local_areas(table, array);
                 let wanted: Vec<_> = areas.iter().map(|(_, area)| area.rect.clone()).collect();
-                from.read(
-                    &from.pieces(saved, array),
-                    &wanted,
-                    &mut scratch,
-                    |index, rect, values| {
-                        let (device, area) = &areas[index];
-                        let area = Area { rect, ..area.clone() };
-                        if keep {
-                            self.stores.get_mut(*device)?.write_rows(&area, values)
-                        } else {
-                            Ok(())
-                        }
-                    },
-                )?;
+                for block in from.blocks(&from.pieces(saved, array), &wanted)? {
+                    if keep {
+                        self.read_block(&block, &areas, &mut scratch)?;
+                    } else {
+                        block.check(&mut scratch)?;
+                    }
+                }
             }
         }
         Ok(())
+    }
+
+    fn read_block(
+        &mut self,
+        block: &Block<'_>,
+        areas: &[(Device, Area)],
+        scratch: &mut Vec<u8>,
+    ) -> Result<()> {
+        let place =
+            |target: usize, rect| (areas[target].0, Area { rect, ..areas[target].1.clone() });
+        let whole = block.only_part().map(|(target, rect)| place(*target, rect.clone()));
+        let in_memory = whole.filter(|(device, _)| *device == Device::Cpu);
+        if let Some(span) = in_memory.and_then(|(device, area)| self.view(device, &area)) {
+            // SAFETY: the span keeps its bytes alive, and `self` is borrowed exclusively.
+            return block
+                .read_into(unsafe { std::slice::from_raw_parts_mut(span.start(), span.bytes()) });
+        }
+        block.read(scratch, |target, rect, values| {
+            let (device, area) = place(target, rect);
+            self.stores.get_mut(device)?.write_rows(&area, values)
+        })
     }
 }
 
