@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 pub fn digest(value: &impl Hash) -> u64 {
-    let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
+    let mut hasher = twox_hash::XxHash3_64::new();
     value.hash(&mut hasher);
     hasher.finish()
 }

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::hash::Hasher;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use xxhash_rust::xxh3::Xxh3Default;
+use twox_hash::XxHash3_64;
 
 use super::header::{BLOCK_BYTES, Placed, TensorSpec, key, place};
 use super::{FileEntry, fault, refusal, seal};
@@ -101,17 +102,17 @@ impl CheckedFile {
 
     /// Reads and checks a block. If `into` is shorter, but has [`SIP_BYTES`], it is only checked.
     pub fn read_block(&self, tensor: &Placed, block: usize, into: &mut [u8]) -> Result<()> {
-        let (within, mut hasher) = (tensor.block(block), Xxh3Default::new());
+        let (within, mut hasher) = (tensor.block(block), XxHash3_64::new());
         let place = self.data_start + within.start..self.data_start + within.end;
         let keeps = into.len() >= place.len();
         for sip in steps(place.clone(), SIP_BYTES) {
             let into = &mut into[if keeps { sip.start - place.start } else { 0 }..][..sip.len()];
             self.file.read_exact_at(into, sip.start as u64).map_err(refusal(&self.path, "read"))?;
-            hasher.update(into);
+            hasher.write(into);
         }
         let digits = (tensor.blocks.start + block) * seal::DIGITS;
         let listed = &self.block_checksums.as_bytes()[digits..digits + seal::DIGITS];
-        if seal::hex(hasher.digest()).as_bytes() != listed {
+        if seal::hex(hasher.finish()).as_bytes() != listed {
             let name = &tensor.spec.name;
             let cause = format!("was altered: bytes {place:?}, of {name:?}, fail their checksum");
             return Err(fault(&self.path, cause));

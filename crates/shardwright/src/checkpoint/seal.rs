@@ -1,8 +1,9 @@
 //! JSON that carries its own checksum: that of the text, with zeros in the checksum's place.
 
+use std::hash::Hasher;
 use std::ops::Range;
 
-use xxhash_rust::xxh3::Xxh3Default;
+use twox_hash::XxHash3_64;
 
 pub const DIGITS: usize = 16;
 /// What the first `checksum` of a text holds until it is sealed.
@@ -27,9 +28,9 @@ pub fn intact(text: &str) -> Option<String> {
 
 fn compute(text: &str) -> Option<(Range<usize>, String)> {
     let start = text.find(KEY)? + KEY.len();
-    let mut hasher = Xxh3Default::new();
+    let mut hasher = XxHash3_64::new();
     for part in [&text[..start], BLANK, text.get(start + DIGITS..)?] {
-        hasher.update(part.as_bytes());
+        hasher.write(part.as_bytes());
     }
-    Some((start..start + DIGITS, hex(hasher.digest())))
+    Some((start..start + DIGITS, hex(hasher.finish())))
 }

@@ -5,12 +5,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
+use std::hash::Hasher;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use safetensors::tensor::TensorInfo;
 use serde::Serialize;
-use xxhash_rust::xxh3::Xxh3Default;
+use twox_hash::XxHash3_64;
 
 use super::header::{BLOCK_BYTES, LENGTH_BYTES, Placed, TensorSpec, key, place};
 use super::{fault, refusal, seal};
@@ -33,7 +34,7 @@ pub struct TensorWriter {
 struct Progress {
     placed: Placed,
     written: usize,
-    open_block: Option<Box<Xxh3Default>>,
+    open_block: Option<Box<XxHash3_64>>,
 }
 
 impl TensorWriter {
@@ -91,10 +92,10 @@ impl TensorWriter {
             let part;
             (part, bytes) = bytes.split_at(bytes.len().min(block_end - *written));
             let hasher = open_block.get_or_insert_default();
-            hasher.update(part);
+            hasher.write(part);
             *written += part.len();
             if *written == block_end {
-                self.checksums[placed.blocks.start + block] = hasher.digest();
+                self.checksums[placed.blocks.start + block] = hasher.finish();
                 *open_block = None;
             }
         }

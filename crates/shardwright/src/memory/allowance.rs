@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 /// Replaces what the system reports, in bytes for the whole host.
 const VARIABLE: &str = "SHARDWRIGHT_FREE_MEMORY";
@@ -53,7 +53,7 @@ pub fn allowances() -> Vec<Allowance> {
 }
 
 pub(super) fn host_id(root: &Path) -> u64 {
-    xxh3_64(&fs::read(root.join("proc/sys/kernel/random/boot_id")).unwrap_or_default())
+    XxHash3_64::oneshot(&fs::read(root.join("proc/sys/kernel/random/boot_id")).unwrap_or_default())
 }
 
 fn allowances_under(root: &Path, forced: Option<usize>) -> Vec<Allowance> {
@@ -87,7 +87,10 @@ impl Hierarchy {
         let statistics = read("memory.stat")?;
         let cache: usize = self.cache.iter().filter_map(|name| entry(&statistics, name)).sum();
         Some(Allowance {
-            id: xxh3_64_with_seed(&fs::metadata(folder).ok()?.ino().to_le_bytes(), host),
+            id: XxHash3_64::oneshot_with_seed(
+                host,
+                &fs::metadata(folder).ok()?.ino().to_le_bytes(),
+            ),
             name: "cgroup",
             free_bytes: limit.saturating_sub(number(self.usage)?.saturating_sub(cache)),
         })

@@ -5,7 +5,7 @@
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{Message, Peers, Size};
 use crate::error::{Error, Result};
@@ -65,8 +65,8 @@ impl Peers {
             return Err(error);
         }
         self.under_way.clone_from(&operation.name);
-        let digest =
-            xxh3_64(operation.name.as_bytes()) ^ xxh3_64(bytemuck::cast_slice(&operation.facts));
+        let digest = XxHash3_64::oneshot(operation.name.as_bytes())
+            ^ XxHash3_64::oneshot(bytemuck::cast_slice(&operation.facts));
         let failed = u64::from(outcome.is_err());
         let header = |peer| -> Header {
             let Announcement { size, token } =

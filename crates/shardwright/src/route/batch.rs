@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::collection::Collection;
 use super::feature_ids::{FeatureIds, OnBadId};
@@ -49,10 +49,14 @@ impl RawBatch<'_> {
     /// Changes if the user changes anything in the batch, however they do it.
     pub fn fingerprint(&self) -> u64 {
         let of_integers = |integers: Integers<'_>| {
-            with_slice!(integers, |values| (values.len(), xxh3_64(bytemuck::cast_slice(values))))
+            with_slice!(integers, |values| (
+                values.len(),
+                XxHash3_64::oneshot(bytemuck::cast_slice(values))
+            ))
         };
         let integers = [Some(self.values), self.lengths, self.offsets].map(|i| i.map(of_integers));
-        let weights = self.weights.map(|weights| xxh3_64(bytemuck::cast_slice(weights)));
+        let weights =
+            self.weights.map(|weights| XxHash3_64::oneshot(bytemuck::cast_slice(weights)));
         digest(&(self.keys, integers, weights, self.stride))
     }
 }

@@ -1,7 +1,7 @@
 //! A counter-based generator: each number is a pure function of a key, a row and a column, so it
 //! is the same on whichever rank, and in whichever tile, it is drawn.
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 /// The numbers of one table, for one purpose.
 #[derive(Clone, Copy, Debug)]
@@ -16,12 +16,12 @@ pub struct RowStream {
 
 impl Stream {
     pub fn for_initial_weights(table: &str, seed: u64) -> Self {
-        Self(xxh3_64_with_seed(table.as_bytes(), seed))
+        Self(XxHash3_64::oneshot_with_seed(seed, table.as_bytes()))
     }
 
     /// It takes no seed, so that a table's arrays and step count are all that a resume needs.
     pub fn for_rounding(table: &str, step: u64) -> Self {
-        Self(!xxh3_64_with_seed(table.as_bytes(), step))
+        Self(!XxHash3_64::oneshot_with_seed(step, table.as_bytes()))
     }
 
     /// SplitMix64's output at position `row`.
