@@ -37,7 +37,7 @@ test-rust:
 
 # The tests of sharded models again, with the cuda store on CPU tensors as their default device.
 test-cuda-store: build
-	SHARDWRIGHT_TEST_DEVICE=cuda $(BIN)/pytest tests/sharded
+	SHARDWRIGHT_TEST_DEVICE=cuda $(BIN)/pytest tests/sharded tests/quantized tests/compat
 
 # The installed wheel, with the oldest release of each dependency that pyproject.toml allows.
 # NumPy's has wheels only for Python 3.11 and 3.12. TESTS takes pytest's arguments.

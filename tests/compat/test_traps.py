@@ -11,7 +11,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 
 import shardwright as sw
 from compat.lockstep import Lockstep, layer_sharders, loss_of
-from support.models import shard
+from support.models import quantize, shard
 from support.twins import assert_close, raises_on_all_ranks
 from support.world import rank
 
@@ -141,7 +141,7 @@ def test_any_module_freezes_and_thaws_the_tables_within_it(path):
     plain = nn.ModuleDict({"tower": nn.Sequential(inner), "other": nn.Embedding(ROWS, WIDTH)})
     sharders = [*layer_sharders(), sw.EmbeddingBagCollectionSharder({"learning_rate": 1})]
     model = shard(deepcopy(plain), sharders=sharders)
-    copied = sw.quantize(model, "int8")
+    copied = quantize(model, "int8")
     copied.module.get_submodule(path).requires_grad_(False)
     tables = [group["params"][0] for group in model.fused_optimizer.param_groups]
     assert all(table.requires_grad for table in tables)

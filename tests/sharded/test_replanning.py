@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from support.models import shard
+from support.models import about_the_cpu_store, shard
 from support.tables import EVERY_KIND
 from support.twins import Twins, assert_equal, raises_on_all_ranks, refused, snapshot
 from support.world import assert_same_on_all_ranks, gather, rank, world_size
@@ -99,6 +99,7 @@ def test_the_cost_model_counts_the_bytes_that_the_engine_sends(sequence, tmp_pat
 
 
 @pytest.mark.ranks(2)
+@about_the_cpu_store
 def test_ids_that_repeat_all_over_a_table_count_as_few_rows(tmp_path):
     job = Job(sw.table_wise(0))
     ids = torch.arange(SAMPLES * BAG) % 500 * (ROWS // 500)
@@ -110,6 +111,7 @@ def test_ids_that_repeat_all_over_a_table_count_as_few_rows(tmp_path):
 
 
 @pytest.mark.ranks(2, 3)
+@about_the_cpu_store
 def test_reshard_with_no_plan_follows_the_traffic_and_then_rests():
     job = Job(sw.row_wise())
     job.train(ALL, 5)
@@ -135,6 +137,7 @@ def test_evaluation_does_not_count_once_a_model_has_trained():
 
 
 @pytest.mark.ranks(2)
+@about_the_cpu_store
 def test_a_planner_with_caps_sends_the_cold_rows_of_a_running_model_to_ssd():
     job = Job(sw.row_wise())
     job.train(LAST_FIFTH, 5, bag=4)
@@ -176,6 +179,7 @@ def test_a_drained_rank_holds_nothing_until_a_plan_gives_it_a_tile(layout):
 
 
 @pytest.mark.ranks(2)
+@about_the_cpu_store
 def test_what_cannot_be_planned_is_refused_on_every_rank():
     model = Twins("row_wise").model
     with refused(model, sw.PlanError, "rank 2 cannot be drained"):
@@ -210,6 +214,7 @@ def test_a_reshard_of_one_module_with_no_plan_leaves_the_others():
 
 
 @pytest.mark.ranks(2)
+@about_the_cpu_store
 def test_the_rebalancer_moves_once_says_why_and_changes_no_weight():
     job, still = Job(sw.row_wise()), Job(sw.row_wise())
     rebalancer = sw.AutoRebalancer(job.model, every=20, bytes_per_step=100_000)
@@ -226,6 +231,7 @@ def test_the_rebalancer_moves_once_says_why_and_changes_no_weight():
 
 
 @pytest.mark.ranks(2)
+@about_the_cpu_store
 def test_the_rebalancer_ignores_a_burst_and_tires_of_traffic_that_swings():
     job = Job(sw.row_wise())
     rebalancer = sw.AutoRebalancer(job.model, every=30)
@@ -246,6 +252,7 @@ def test_the_rebalancer_refuses_a_planner_for_another_model_before_any_step():
 
 
 @pytest.mark.ranks(2)
+@about_the_cpu_store
 def test_a_check_that_finds_no_plan_ends_a_run_of_checks():
     job = Job(sw.row_wise())
     planner = sw.EmbeddingShardingPlanner(sw.Topology(2, ddr_cap=8 << 20), reserve=0, min_gain=0.02)

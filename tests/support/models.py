@@ -17,7 +17,7 @@ from support.world import ranks_per_host
 # Where tiles that name no device go. `make test-cuda-store` sets it.
 DEFAULT_DEVICE = os.environ.get("SHARDWRIGHT_TEST_DEVICE", "cpu")
 about_the_cpu_store = pytest.mark.skipif(
-    DEFAULT_DEVICE != "cpu", reason="tests the host memory of the cpu store"
+    DEFAULT_DEVICE != "cpu", reason="tests the memory or the costs of the cpu store"
 )
 
 

@@ -4,8 +4,6 @@ import json
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-
 from shardwright._errors import ConfigError, attempt
 from shardwright._layout import ShardingPlan, decode_report, encode
 from shardwright._model.moves import lost_contact_fails_the_move
@@ -29,7 +27,7 @@ def replan(engine: Engine, prepare: Callable[[], Replan]) -> ShardingPlan:
             raise ConfigError("a reshard cannot start within a backward pass.")
         if isinstance(prepared, str):
             raise ConfigError(prepared)
-        free = torch.cuda.mem_get_info(engine.device)[0] if engine.device.type == "cuda" else 0
+        free = 0 if engine.cuda_store is None else engine.cuda_store.free_bytes()
         return json.dumps({**prepared._asdict(), "free_gpu_bytes": free}).encode()
 
     with lost_contact_fails_the_move(), engine.cue("replan", prepared):

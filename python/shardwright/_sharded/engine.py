@@ -38,6 +38,7 @@ class Engine:
     ) -> None:
         self.declarations, self.rank, self.device = declarations, rank, device
         self._core, self.control, self.cue = core, _core.Control(core), Cue()
+        self.cuda_store = cuda_store
         description = json.loads(core.describe())
         self.given_weights: list[bool] = description["given_weights"]
         self.vector_path: str = description["vector_path"]

@@ -63,6 +63,12 @@ class TorchStore:
         for columns, ranges in holdings:
             strips[columns].hold(ranges)
 
+    def free_bytes(self) -> int:
+        """The room for more tiles. Asking would start CUDA, so a store that is not in use has none."""
+        if self._device.type == "cpu":
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return 0 if self._device.index is None else torch.cuda.mem_get_info(self._device)[0]
+
     def lookup(self, lookups: list[tuple[StripKey, int, Bags]]) -> NDArray[Any]:
         """All their sums, end to end. Each has an id or more."""
         for key, _, _ in lookups:
