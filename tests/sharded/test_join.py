@@ -46,8 +46,8 @@ def test_one_rank_needs_no_process_group():
 @on_every_layout
 def test_unequal_batches_with_a_gradual_move_under_way(layout):
     twins, *both = sides(layout, net=Attentive)
-    move = twins.model.begin_reshard(plan_for(EVERY_KIND, 3), bytes_per_step=1400)
-    run(twins, *both, simple_epoch, [0, 3, 1])
+    move = twins.model.begin_reshard(plan_for(EVERY_KIND, 3), bytes_per_step=1800)
+    run(twins, *both, simple_epoch, [0, 2, 1])
     assert_same_on_all_ranks(move.progress)
     assert 0 < move.progress < 1
     run(twins, *both, simple_epoch, [3, 1, 2], [1, 1, 1])
