@@ -64,7 +64,7 @@ class TorchStore:
             strips[columns].hold(ranges)
 
     def free_bytes(self) -> int:
-        """The room for more tiles. Asking would start CUDA, so a store that is not in use has none."""
+        """The room for more tiles. Asking would start CUDA, so an unused store has none."""
         if self._device.type == "cpu":
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return 0 if self._device.index is None else torch.cuda.mem_get_info(self._device)[0]
