@@ -22,6 +22,7 @@ from support.checkpoints import (
     manifest_of,
     on_rank_zero,
 )
+from support.files import files_limited_to
 from support.tables import ADAGRAD, SGD, Table
 from support.twins import raises_on_all_ranks
 from support.world import is_last_rank, rank
@@ -161,17 +162,6 @@ def test_ranks_must_name_the_same_checkpoint(tmp_path):
     with raises_on_all_ranks(sw.BatchError, "different calls"):
         job.save(tmp_path / "0", wait=rank() == 0)
     job.load(tmp_path / "0")
-
-
-@contextmanager
-def files_limited_to(size):
-    """A write past it fails as on a full disk, and Python ignores the signal."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.mark.ranks(2)

@@ -3,17 +3,17 @@
 import gc
 import multiprocessing
 import os
-import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
 import torch
 
 import shardwright as sw
+from support.files import files_limited_to
 from support.models import shard, unsharded
 from support.tables import ADAM, Table
 from support.twins import Twins, raises_on_all_ranks, refused
@@ -56,16 +56,6 @@ def small_disk(tmp_path):
         pytest.skip("needs the right to mount a tmpfs")
     yield tmp_path
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
-@contextmanager
-def files_limited(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.ranks(2)
@@ -188,7 +178,7 @@ def test_training_goes_on_when_something_else_fills_the_disk(small_disk):
 def test_space_that_is_refused_part_way_is_given_back(tmp_path):
     # The limit lets the weights in, and not the optimizer's state.
     tables = [Table("t", 2 * MIB // 256, 64, ADAM)]
-    limited = lambda: files_limited(3 * MIB) if rank() == 1 else nullcontext()  # noqa: E731
+    limited = lambda: files_limited_to(3 * MIB) if rank() == 1 else nullcontext()  # noqa: E731
     cause = 'rank 1.*"t" got no disk space in ssd_dir.*File too large'
     with raises_on_all_ranks(sw.PlanError, cause), limited():
         shard(unsharded(tables), ON_SSD, ssd_dir=tmp_path)

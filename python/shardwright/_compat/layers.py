@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from shardwright._checkpoint.dense import stored_key
 from shardwright._compat.stand_in import StandIn
 from shardwright._errors import BatchError, PlanError, attempt
 from shardwright._modules.batches import check_offsets
@@ -24,7 +25,7 @@ _INITIAL_BOUND = math.sqrt(3)
 
 def stand_in(layer: Layer, path: str) -> StandIn:
     # torch.compile puts its wrapper's name into the path.
-    name = ".".join(word for word in path.split(".") if word != "_orig_mod") or "weight"
+    name = stored_key(path) or "weight"
     if (option := _unsupported_option(layer)) is not None:
         raise PlanError(
             f'{type(layer).__name__} "{name}" has {option}, which a sharded table cannot honour. '

@@ -19,7 +19,6 @@ from shardwright._model.starting import Blueprint, start_engine
 from shardwright._model.survey import Survey
 from shardwright._model.world import World
 from shardwright._modules.base import _Collection
-from shardwright._modules.quantized import SCALE_KEY
 from shardwright._sharded.collections import ShardedCollection
 from shardwright._sharded.engine import Engine
 from shardwright._sharded.freezing import extend_requires_grad
@@ -76,13 +75,10 @@ def _build_engine(root: nn.Module, world: World, options: Options) -> tuple[Surv
     surveyed = attempt(lambda: _survey(root, world, options))
     engine = start_engine(world, options, surveyed if isinstance(surveyed, str) else surveyed[1])
     survey = cast(Survey, surveyed[0])  # Or the core would have raised.
-    for table, arrays, given in zip(
-        survey.tables, engine.arrays, engine.given_weights, strict=True
-    ):
-        for array in arrays if given else ():
-            if not array.is_state:
-                whole = getattr(table, "weight" if array.name == "weight" else SCALE_KEY)
-                array.scatter(whole if world.rank == 0 else None)
+    for index, (table, given) in enumerate(zip(survey.tables, engine.given_weights, strict=True)):
+        if given:
+            for key, array in engine.weight_arrays(index).items():
+                array.scatter(getattr(table, key) if world.rank == 0 else None)
     return survey, engine
 
 

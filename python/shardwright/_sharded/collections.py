@@ -10,7 +10,7 @@ from shardwright import _core
 from shardwright._errors import ShardwrightError
 from shardwright._modules.base import _Collection
 from shardwright._modules.collections import EmbeddingBagCollection, EmbeddingCollection
-from shardwright._modules.quantized import SCALE_KEY, refuse_training
+from shardwright._modules.quantized import refuse_training
 from shardwright._sharded.arrays import TableArray
 from shardwright._sharded.buffers import to_tensor
 from shardwright._sharded.engine import Engine
@@ -71,9 +71,7 @@ class _Table(nn.Module):
 
     @property
     def _arrays(self) -> dict[str, TableArray]:
-        """By their keys in a state dict."""
-        arrays = [array for array in self._engine.arrays[self._index] if not array.is_state]
-        return dict(zip(("weight", SCALE_KEY), arrays, strict=False))
+        return self._engine.weight_arrays(self._index)
 
     @property
     def weight(self) -> ShardedTable:

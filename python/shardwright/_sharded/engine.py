@@ -11,7 +11,7 @@ from torch import nn
 from shardwright import _core
 from shardwright._errors import attempt
 from shardwright._layout import ShardingPlan
-from shardwright._modules.quantized import untrainable
+from shardwright._modules.quantized import SCALE_KEY, untrainable
 from shardwright._sharded.arrays import TableArray
 from shardwright._sharded.backward import Recorded, Recorder, RecordGradients, WeightGradients
 from shardwright._sharded.batches import batch_arrays, learned_weights
@@ -73,6 +73,11 @@ class Engine:
         self.optimizer._deferred = DeferredUpdate(
             self.control, self.cue, self.recorder, handles, dense
         )
+
+    def weight_arrays(self, table: int) -> dict[str, TableArray]:
+        """A table's arrays without optimizer state, by their keys in its state dict."""
+        arrays = [array for array in self.arrays[table] if not array.is_state]
+        return dict(zip(("weight", SCALE_KEY), arrays, strict=False))
 
     def plan(self) -> ShardingPlan:
         return ShardingPlan.from_json(self._core.plan())._placed(self.declarations.places)
